@@ -1,0 +1,1 @@
+"""Each module measures a ratio against a baseline in one run; `make bench` prints them all."""

@@ -1,0 +1,1 @@
+"""Default rules and example configs, shipped as package data."""

@@ -1,0 +1,1 @@
+"""Built-in exporters: one for each destination."""

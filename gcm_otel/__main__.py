@@ -1,0 +1,3 @@
+from gcm_otel.cli import main
+
+main()

@@ -1,0 +1,64 @@
+"""Printing results. Text from logs and users is shown as text, never as markup or escapes."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from gcm_otel.events import Alert, Health
+from gcm_otel.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+
+HEALTH_STYLES = {
+    Health.HEALTHY: "green",
+    Health.UNKNOWN: "magenta",
+    Health.DEGRADED: "yellow",
+    Health.REPAIR_NEEDED: "red",
+}
+
+
+def print_json(value: object) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(value, enc_hook=str) + b"\n")
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    # Piped output is not wrapped, so that it can be searched line by line.
+    width = None if sys.stdout.isatty() else 10_000
+    return Console(markup=False, highlight=False, emoji=False, width=width)
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    for column in columns:
+        grid.add_column(column.upper(), overflow="fold")
+    for row in rows:
+        cells = ("-" if cell is None else cell for cell in row)
+        grid.add_row(*(c if isinstance(c, Text) else Text(printable(str(c))) for c in cells))
+    return grid
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    out = console()
+    with out.capture() as captured:
+        out.print(table(columns, rows))
+    for line in captured.get().splitlines():
+        print(line.rstrip())
+
+
+def print_alerts(alerts: Iterable[Alert]) -> None:
+    print_table(
+        ["node", "alert", "device", "class", "action", "count", "description"],
+        (
+            (a.node, a.alert, a.pci or a.device, a.class_, a.action, a.count, a.description)
+            for a in alerts
+        ),
+    )

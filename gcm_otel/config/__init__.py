@@ -1,0 +1,15 @@
+"""Reading YAML into typed settings, with errors that name the file, the line and the key."""
+
+from gcm_otel.config.document import Node, read_document
+from gcm_otel.config.values import Address, Duration, Secret, Setting, SettingError, Settings
+
+__all__ = [
+    "Address",
+    "Duration",
+    "Node",
+    "Secret",
+    "Setting",
+    "SettingError",
+    "Settings",
+    "read_document",
+]

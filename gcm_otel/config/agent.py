@@ -1,0 +1,182 @@
+"""The agent's config, in the shape of the OpenTelemetry Collector's."""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gcm_otel import registry
+from gcm_otel.component import Component, Context, Receiver
+from gcm_otel.config.document import Node, parse_document, read_document
+from gcm_otel.config.values import Duration, SettingError, Settings, require_positive
+from gcm_otel.errors import ConfigError, InputError, explain
+from gcm_otel.node import NodeIdentity, identify
+from gcm_otel.registry import Role
+from gcm_otel.text import unknown
+
+log = logging.getLogger(__name__)
+
+
+def default_state_dir() -> Path:
+    if chosen := os.environ.get("GCM_OTEL_STATE_DIR"):
+        return Path(chosen).absolute()
+    if os.geteuid() == 0:
+        return Path("/var/lib/gcm-otel")
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "gcm-otel"
+
+
+class PipelineConfig(Settings, kw_only=True):
+    receivers: list[str]
+    processors: list[str] = []
+    exporters: list[str]
+
+
+class ServiceConfig(Settings, kw_only=True):
+    cluster: str = "default"
+    """The cluster's name, as the actuator's config has it."""
+    node: str | None = None
+    """The node's name, as the scheduler has it. Default: the host name."""
+    hardware_id: str | None = None
+    """The physical machine; in a VM, name its host. Default: the DMI UUID, else the node name."""
+    root: Path = Path("/")
+    """Where the node's /dev, /proc and /sys are. `--root` overrides it."""
+    state_dir: Path | None = None
+    """Holds cursors, open alerts and the outbox. Default: `GCM_OTEL_STATE_DIR`, else
+    /var/lib/gcm-otel for root and ~/.local/state/gcm-otel for others."""
+    resource: dict[str, str] = {}
+    """More OTLP resource attributes."""
+    telemetry_interval: Duration = Duration(10)
+    """Time between the agent's own metrics."""
+    flush_timeout: Duration = Duration(5)
+    """How long the agent tries to deliver what it holds before it stops."""
+    pipelines: dict[str, PipelineConfig]
+    """Each has `receivers`, `processors` in order, and `exporters`."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "telemetry_interval", "flush_timeout")
+        if not self.pipelines:
+            raise SettingError("define at least one pipeline", "pipelines")
+
+
+class _File(Settings, kw_only=True):
+    receivers: dict[str, Node] = {}
+    processors: dict[str, Node] = {}
+    exporters: dict[str, Node] = {}
+    service: ServiceConfig
+
+
+@dataclass(frozen=True, slots=True)
+class ComponentSpec:
+    """A component as the config defines it."""
+
+    type: type[Component[Any]]
+    settings: Settings
+    written_at: Node
+
+    def build(self, context: Context) -> Any:
+        try:
+            return self.type(self.settings, context)
+        except ConfigError:
+            raise
+        except SettingError as error:
+            raise self.written_at.error(str(error), *error.path) from None
+        except Exception as error:
+            raise self.written_at.error(explain(error)) from error
+
+
+@dataclass(frozen=True, slots=True)
+class AgentConfig:
+    service: ServiceConfig
+    components: dict[Role, dict[str, ComponentSpec]]
+
+    @property
+    def state_dir(self) -> Path:
+        return self.service.state_dir or default_state_dir()
+
+    def identify(self) -> NodeIdentity:
+        service = self.service
+        return identify(
+            service.root, service.node, service.cluster, service.hardware_id, service.resource
+        )
+
+    def unused(self) -> list[str]:
+        """Components that are defined and in no pipeline."""
+        pipelines = self.service.pipelines.values()
+        return [
+            f"{role.plural}.{name}"
+            for role, specs in self.components.items()
+            for name in specs
+            if not any(name in getattr(pipeline, role.plural) for pipeline in pipelines)
+        ]
+
+
+def load_agent_config(file: Path | None, root: Path | None = None) -> AgentConfig:
+    """Read and check a config. With no file, try every source that can be discovered."""
+    return decode_agent_config(_discovery() if file is None else read_document(file), root)
+
+
+def decode_agent_config(document: Node, root: Path | None = None) -> AgentConfig:
+    file = document.decode(_File)
+    if root is not None:
+        file.service.root = root.absolute()
+    components = {
+        role: {name: _spec(role, name, node) for name, node in getattr(file, role.plural).items()}
+        for role in Role
+    }
+    for name, pipeline in file.service.pipelines.items():
+        written_at = document.child("service").child("pipelines").child(name)
+        for role in Role:
+            _check_members(role, getattr(pipeline, role.plural), components[role], written_at)
+    config = AgentConfig(file.service, components)
+    # Some mistakes, such as one in a rules file, show only when the component is built.
+    node = config.identify()
+    for specs in components.values():
+        for name, spec in specs.items():
+            spec.build(Context(node, name))
+    return config
+
+
+def _spec(role: Role, name: str, node: Node) -> ComponentSpec:
+    try:
+        component = registry.load(role, name.partition("/")[0])
+    except InputError as error:
+        raise node.error(str(error)) from None
+    return ComponentSpec(component, node.decode(component.config_type), node)
+
+
+def _check_members(
+    role: Role, names: list[str], defined: dict[str, ComponentSpec], pipeline: Node
+) -> None:
+    if not names and role is not Role.PROCESSOR:
+        raise pipeline.error(f"a pipeline needs at least one {role}", role.plural)
+    for index, name in enumerate(names):
+        if name in names[:index]:
+            raise pipeline.error(f'"{name}" is listed twice', role.plural, index)
+        if name not in defined:
+            message = unknown(role, name, defined)
+            if name.partition("/")[0] in registry.installed(role):
+                message = f'"{name}" is not defined: add it under the top-level "{role.plural}"'
+            raise pipeline.error(message, role.plural, index)
+
+
+def _discovery() -> Node:
+    receivers = {}
+    for name in registry.installed(Role.RECEIVER):
+        try:
+            receiver = registry.load(Role.RECEIVER, name)
+        except InputError as error:
+            log.warning("%s", error)
+            continue
+        if issubclass(receiver, Receiver) and receiver.discoverable:
+            receivers[name] = {"optional": True}
+    parts: dict[str, dict[str, Any]] = {
+        "receivers": receivers,
+        "processors": dict.fromkeys(["xid", "classify"]),
+        "exporters": dict.fromkeys(["console", "prometheus"]),
+    }
+    pipeline = {role: list(members) for role, members in parts.items()}
+    document = {**parts, "service": {"pipelines": {"health": pipeline}}}
+    return parse_document(msgspec.json.encode(document), Path("(default config)"))

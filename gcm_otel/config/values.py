@@ -1,0 +1,96 @@
+"""The types that settings are made of."""
+
+import ipaddress
+import re
+from typing import Self
+
+import msgspec
+
+
+class Settings(msgspec.Struct, forbid_unknown_fields=True):
+    """A block of a config. The docstring under a field is its help.
+
+    Check what types cannot in `__post_init__`, and raise `SettingError` or `ValueError`.
+    """
+
+
+class SettingError(ValueError):
+    """A wrong value, with the path to it inside the block, so that the error names its line."""
+
+    def __init__(self, message: str, *path: str | int) -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class Setting:
+    """A value with a notation of its own. `str()` gives that notation back."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Raises `ValueError` with a message that says what to write."""
+        raise NotImplementedError
+
+
+_UNITS = {"d": 86400.0, "h": 3600.0, "m": 60.0, "s": 1.0, "ms": 0.001}
+_TERM = re.compile(r"(\d{1,12}(?:\.\d+)?) ?(ms|[dhms]) ?")
+
+
+class Duration(float, Setting):
+    """Seconds, written as `500ms`, `10s`, `1h30m` or `7d`."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if text == "0":
+            return cls(0)
+        if not text or _TERM.sub("", text):
+            raise ValueError(f'"{text}" is not a duration: write it like 500ms, 10s, 5m, 2h or 7d')
+        return cls(sum(float(number) * _UNITS[unit] for number, unit in _TERM.findall(text)))
+
+    def __str__(self) -> str:
+        left, terms = round(self * 1000), []
+        for unit, seconds in _UNITS.items():
+            count, left = divmod(left, round(seconds * 1000))
+            if count:
+                terms.append(f"{count}{unit}")
+        return "".join(terms) or "0s"
+
+
+class Secret(str, Setting):
+    """Text that stays out of logs and error messages."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls(text.strip())
+
+    def __repr__(self) -> str:
+        return "<secret>"
+
+
+class Address(Setting):
+    """Where a server listens, written as `127.0.0.1:9470` or `[::1]:9470`."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self.host, self.port = host, port
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", text)
+        if match is None or int(match[3]) > 65535:
+            raise ValueError(f'"{text}" is not an address: write host:port, like 127.0.0.1:9470')
+        return cls(match[1] or match[2], int(match[3]))
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def require_positive(settings: Settings, *fields: str) -> None:
+    for name in fields:
+        if getattr(settings, name) <= 0:
+            raise SettingError("must be more than zero", name)

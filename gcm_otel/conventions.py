@@ -1,0 +1,35 @@
+"""Attribute names, and the metrics of OpenTelemetry's hardware conventions that sources share."""
+
+from gcm_otel.signals import Kind, Metric
+
+# Resource attributes.
+HOST_NAME = "host.name"
+HOST_ID = "host.id"
+CLUSTER = "gcm.cluster"
+
+# What a point or an event is about.
+HW_ID = "hw.id"
+"""A GPU's UUID (its PCI address until that is known), or a rail such as `mlx5_0:1`."""
+HW_TYPE = "hw.type"
+HW_NAME = "hw.name"
+HW_MODEL = "hw.model"
+HW_PARENT = "hw.parent"
+PCI = "gcm.pci"
+"""Domain, bus and device, as in `0000:3b:00`."""
+GPU_INDEX = "gcm.gpu.index"
+GPU_INSTANCE = "gcm.gpu_instance"
+NODE = "gcm.node"
+"""Set where a signal is about another node than the agent's own."""
+
+JOB_PREFIXES = ("gcm.job.", "k8s.")
+"""Attributes that name a workload. They come and go, and are no part of a device's identity."""
+
+HW_STATUS = Metric(
+    "hw.status", Kind.UPDOWN, "1", "1 for the state that the device is in.", ("hw.state",)
+)
+HW_ERRORS = Metric("hw.errors", Kind.COUNTER, "{error}", "Errors, by type.", ("error.type",))
+HW_TEMPERATURE = Metric(
+    "hw.temperature", Kind.GAUGE, "Cel", "Temperature, by sensor.", ("hw.sensor_location",)
+)
+HW_POWER = Metric("hw.power", Kind.GAUGE, "W", "Power draw.")
+HW_ENERGY = Metric("hw.energy", Kind.COUNTER, "J", "Energy used since the driver loaded.")

@@ -1,0 +1,158 @@
+"""The events that the agent emits and the actuator takes."""
+
+from enum import StrEnum
+from typing import Any, ClassVar, Literal
+
+import msgspec
+
+from gcm_otel.signals import Payload
+
+
+class Action(StrEnum):
+    """A repair. Members stand in order of weight, which is also the order of the ladder."""
+
+    REBOOT = "reboot"
+    REPROVISION = "reprovision"
+    MIGRATE = "migrate"
+    REMOVE = "remove"
+
+    @property
+    def weight(self) -> int:
+        return list(Action).index(self)
+
+
+class Health(StrEnum):
+    HEALTHY = "healthy"
+    UNKNOWN = "unknown"
+    DEGRADED = "degraded"
+    REPAIR_NEEDED = "repair_needed"
+
+    @property
+    def exit_code(self) -> int:
+        """For status commands. Unknown is not healthy."""
+        return {Health.HEALTHY: 0, Health.REPAIR_NEEDED: 2}.get(self, 1)
+
+
+class KernelFault(Payload, kw_only=True):
+    """A recognised kernel message, or an Xid that a vendor library reported."""
+
+    event_name: ClassVar[str] = "gcm.kernel.fault"
+
+    kind: str
+    """`xid`, `sxid`, `gpu_off_bus`, `gpu_init_failed`, `fs_readonly`, `xfs_shutdown`,
+    `hung_task`, `pcie_aer`, `mce`, `mlx5`, `gpu_driver` or `fs_error`."""
+    code: int | None = None
+    mnemonic: str | None = None
+    pci: str | None = None
+    pid: int | None = None
+    process: str | None = None
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
+    device: str | None = None
+    """The block device of a filesystem fault, as the kernel names it."""
+    detail: str | None = None
+    """For an Xid or SXid, the driver's text after the code and the process."""
+    continuation: bool = False
+    """A further line of the incident before it, such as an SXid's `Data {...}`."""
+    count: int = 1
+    """How many like messages this event stands for."""
+    source: str = "kmsg"
+    """The type of receiver that saw it."""
+
+
+class Alert(Payload, kw_only=True):
+    """One incident, sent when it opens, changes and resolves."""
+
+    event_name: ClassVar[str] = "gcm.alert"
+
+    alert: str
+    node: str
+    pci: str | None = None
+    class_: Literal["actionable", "observed"] = msgspec.field(name="class")
+    degraded: bool
+    action: Action | None = None
+    count: int = 1
+    summary: str
+    """The same text for every alert of this kind, so that it can be grouped and routed."""
+    description: str
+    evidence: dict[str, Any] = {}
+    id: str
+    state: Literal["open", "updated", "resolved"] = "open"
+    device: str | None = None
+    """The `hw.id` of the device, or the block device, that the alert is about."""
+    xid: int | None = None
+    """The Xid that decided the action."""
+    route: Literal["repair", "support", "job"]
+    """Who should hear of it: the actuator, a person, or the job's owner."""
+    needs_load: bool = False
+    """It clears on an idle node, so its absence there proves nothing."""
+    job: dict[str, str] = {}
+    """The workload attributes of the signals behind it."""
+    boot_id: str | None = None
+    opened_ns: int
+    updated_ns: int
+    resolution: str | None = None
+
+
+class RepairRequest(Payload, kw_only=True):
+    """Asks the actuator for one repair. Sending it again is harmless."""
+
+    event_name: ClassVar[str] = "gcm.repair.request"
+
+    request_id: str
+    """The idempotency key: the alert's id and the action, as `<id>:<action>`."""
+    alert_id: str
+    alert: str
+    node: str
+    action: Action
+    summary: str
+    description: str = ""
+    evidence: dict[str, Any] = {}
+    pci: str | None = None
+    device: str | None = None
+    xid: int | None = None
+    needs_load: bool = False
+    job: dict[str, str] = {}
+    boot_id: str | None = None
+    hardware_id: str | None = None
+
+
+class Heartbeat(Payload, kw_only=True):
+    """The node's present state, sent to the actuator on a timer and whenever it changes."""
+
+    event_name: ClassVar[str] = "gcm.heartbeat"
+
+    node: str
+    boot_id: str
+    hardware_id: str
+    health: Health
+    alerts: list[str] = []
+    """The ids of the open alerts."""
+    requests: list[str] = []
+    """The ids of the open alerts whose repair request has left the outbox."""
+    blind_spots: list[str] = []
+    """Why the health is unknown: each source that cannot be read, with the cause."""
+    version: str = ""
+
+
+class RepairOutcome(Payload, kw_only=True):
+    """What the actuator's reply to a heartbeat says of an open alert's repair."""
+
+    event_name: ClassVar[str] = "gcm.repair.outcome"
+
+    alert_id: str
+    outcome: Literal["carried_out", "dismissed", "unknown"]
+    """`unknown`: the actuator holds no request for the alert, so it is sent again."""
+    repair_id: str | None = None
+    age: float = 0.0
+    """Seconds since then. An age, unlike a time, is right between clocks that disagree."""
+
+
+REPLY_TYPE = "application/vnd.gcm-otel.reply+json"
+"""A client that accepts this type gets a `Reply` from `/v1/logs`, and any other plain OTLP."""
+
+
+class Reply(msgspec.Struct, kw_only=True):
+    rejected: int = 0
+    error: str = ""
+    outcomes: list[RepairOutcome] = []

@@ -1,0 +1,1 @@
+"""What every GPU source shares: addresses, the inventory and metric names."""

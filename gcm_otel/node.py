@@ -1,0 +1,97 @@
+"""Who this node is: its name, its machine and its present boot."""
+
+import os
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote
+
+from gcm_otel import __version__
+from gcm_otel.conventions import CLUSTER, HOST_ID, HOST_NAME
+from gcm_otel.signals import SECOND
+
+# Boards whose maker never set a UUID all report one of these.
+_PLACEHOLDER_UUIDS = {
+    "00000000-0000-0000-0000-000000000000",
+    "ffffffff-ffff-ffff-ffff-ffffffffffff",
+    "03000200-0400-0500-0006-000700080009",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class NodeIdentity:
+    name: str
+    cluster: str = "default"
+    hardware_id: str = ""
+    """The physical machine. Unlike /etc/machine-id, it outlives a reprovision."""
+    boot_id: str = ""
+    booted_ns: int = 0
+    root: Path = Path("/")
+    """Where the node's /dev, /proc and /sys are; sources default to paths below it."""
+    extra: Mapping[str, str] = field(default_factory=dict)
+
+    def resource(self) -> dict[str, str]:
+        """The OTLP resource. The boot id stays out: backends turn these into labels."""
+        # Prometheus tells senders apart by the three service attributes alone.
+        return {
+            "service.name": "gcm-otel",
+            "service.namespace": self.cluster,
+            "service.instance.id": self.name,
+            "service.version": __version__,
+            HOST_NAME: self.name,
+            HOST_ID: self.hardware_id,
+            **self.extra,
+            CLUSTER: self.cluster,
+        }
+
+
+def identify(
+    root: Path,
+    name: str | None = None,
+    cluster: str = "default",
+    hardware_id: str | None = None,
+    resource: Mapping[str, str] | None = None,
+) -> NodeIdentity:
+    name = name or socket.gethostname()
+    dmi_uuid = _read(root / "sys/class/dmi/id/product_uuid").lower()
+    if dmi_uuid in _PLACEHOLDER_UUIDS or len(dmi_uuid) != 36:
+        dmi_uuid = ""
+    return NodeIdentity(
+        name=name,
+        cluster=cluster,
+        hardware_id=hardware_id or dmi_uuid or name,
+        boot_id=read_boot_id(root),
+        booted_ns=time.time_ns() - int(_uptime(root) * SECOND),
+        root=root,
+        extra={**_resource_from_environment(), **(resource or {})},
+    )
+
+
+def read_boot_id(root: Path) -> str:
+    # A container shares its host's kernel, so its own /proc serves where the root has none.
+    path = "proc/sys/kernel/random/boot_id"
+    return _read(root / path) or _read(Path("/") / path)
+
+
+def _uptime(root: Path) -> float:
+    try:
+        return float(_read(root / "proc/uptime").split()[0])
+    except (IndexError, ValueError):
+        return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _resource_from_environment() -> dict[str, str]:
+    pairs = (p.partition("=") for p in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "").split(","))
+    resource = {unquote(key.strip()): unquote(value.strip()) for key, sep, value in pairs if sep}
+    if service := os.environ.get("OTEL_SERVICE_NAME"):
+        resource["service.name"] = service
+    return resource

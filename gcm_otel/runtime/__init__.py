@@ -1,0 +1,1 @@
+"""The agent's runtime: scheduling, isolation, queues and stored state, written once."""

@@ -1,0 +1,68 @@
+"""The agent's local socket, which `status` asks.
+
+A client sends one line, a verb and its arguments, and reads the answer until the socket closes.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from pathlib import Path
+
+SOCKET_NAME = "agent.sock"
+REPORT_NAME = "status.json"
+"""The last report of an agent that has stopped."""
+TIMEOUT = 5.0
+
+Verbs = Mapping[str, Callable[[list[str]], bytes]]
+
+
+@contextlib.contextmanager
+def _address(folder: Path) -> Iterator[str]:
+    """The socket's path, by way of the open folder where it exceeds the kernel's 107 bytes."""
+    path = str(folder / SOCKET_NAME)
+    if len(os.fsencode(path)) < 100:
+        yield path
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{SOCKET_NAME}"
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.asynccontextmanager
+async def serve(folder: Path, verbs: Verbs) -> AsyncIterator[None]:
+    """Answer the agent's own user, and no other."""
+
+    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
+            async with asyncio.timeout(TIMEOUT):
+                verb, *arguments = (await reader.readline()).decode().split()
+                writer.write(verbs[verb](arguments) if verb in verbs else b"unknown verb\n")
+                await writer.drain()
+
+    path = folder / SOCKET_NAME
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as listener:
+        with _address(folder) as address:
+            listener.bind(address)
+        path.chmod(0o600)  # Before listening, so that no one can connect in between.
+        server = await asyncio.start_unix_server(answer, sock=listener)
+        try:
+            yield
+        finally:
+            server.close()
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def ask(folder: Path, request: str) -> bytes:
+    """Raises `OSError` if no agent answers."""
+    with socket.socket(socket.AF_UNIX) as client:
+        client.settimeout(TIMEOUT)
+        with _address(folder) as address:
+            client.connect(address)
+        client.sendall(request.encode() + b"\n")
+        return b"".join(iter(lambda: client.recv(1 << 16), b""))

@@ -1,0 +1,147 @@
+"""The queues and retries that wrap every exporter."""
+
+import asyncio
+import contextlib
+from collections import Counter, deque
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from gcm_otel.component import Exporter, ExporterConfig
+from gcm_otel.errors import ComponentError, Rejected, RetryLater, explain
+from gcm_otel.runtime.backoff import Backoff
+from gcm_otel.runtime.outbox import Entry, Outbox
+from gcm_otel.runtime.state import ComponentState
+from gcm_otel.signals import Batch
+
+EVENTS_PER_REQUEST = 256
+MAX_RETRY_AFTER = 300.0
+
+
+class Lane:
+    """Sends one kind of signal, in order, and never gives up on an outage."""
+
+    def __init__(
+        self, name: str, exporter: Exporter[Any], size: Callable[[], int], send: "Send"
+    ) -> None:
+        self.name, self.size = name, size
+        self.sent = 0
+        self.dropped: Counter[str] = Counter()
+        self._exporter, self._send = exporter, send
+        self._work, self._hurry, self._idle = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._backoff = Backoff()
+
+    def wake(self) -> None:
+        self._idle.clear()
+        self._work.set()
+
+    async def drain(self) -> None:
+        """Cut the present backoff short, and wait until the queue is empty."""
+        self._backoff.reset()
+        self._hurry.set()
+        self.wake()
+        await self._idle.wait()
+
+    async def run(self) -> None:
+        while True:
+            self._work.clear()
+            while self.size():
+                self._hurry.clear()
+                try:
+                    await self._send()
+                except Exception as error:
+                    self._exporter.status.fail(explain(error), self.name)
+                    await self._pause(error)
+                else:
+                    self._backoff.reset()
+                    await asyncio.sleep(0)  # An exporter that never waits must not hold the loop.
+            self._idle.set()
+            await self._work.wait()
+
+    async def attempt(self, export: Awaitable[None], count: int) -> Rejected | None:
+        """Await one export under the deadline. A failure that is worth retrying is raised."""
+        timeout = self._exporter.config.timeout
+        try:
+            async with asyncio.timeout(timeout):
+                await export
+        except TimeoutError:
+            raise ComponentError(f"no answer within {timeout}") from None
+        except Rejected as rejection:
+            self._exporter.status.fail(f"rejected: {rejection}", self.name)
+            return rejection
+        self.sent += count
+        self._exporter.status.ok(self.name)
+        return None
+
+    def count_rejection(self, rejection: Rejected, offered: int) -> None:
+        refused = offered if rejection.count is None else min(rejection.count, offered)
+        self.dropped["rejected"] += refused
+        self.sent += offered - refused
+
+    async def _pause(self, error: Exception) -> None:
+        delay = self._backoff.delay()
+        if isinstance(error, RetryLater) and error.after is not None:
+            await asyncio.sleep(max(delay, min(error.after, MAX_RETRY_AFTER)))
+            return
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._hurry.wait(), delay)
+
+
+Send = Callable[[], Awaitable[None]]
+
+
+class Delivery:
+    """An exporter with its two lanes."""
+
+    def __init__(self, exporter: Exporter[Any], state: ComponentState) -> None:
+        config: ExporterConfig = exporter.config
+        self.exporter = exporter
+        self.outbox = Outbox(state, config.max_queued_events, exporter.durable)
+        self._state = state
+        self._scrapes: deque[Batch] = deque()
+        self.events = Lane("events", exporter, self.outbox.__len__, self._send_events)
+        self.metrics = Lane("metrics", exporter, self._scrapes.__len__, self._send_metrics)
+        self.lanes = (self.events, self.metrics)
+        exporter.context.queued = self.outbox.events
+
+    def offer(self, batch: Batch) -> None:
+        for event in batch.events:
+            if self.exporter.wants(event):
+                self.events.dropped["queue_full"] += self.outbox.put(event)
+                self.events.wake()
+        if batch.series and self.exporter.wants_metrics():
+            self._scrapes.append(batch)
+            if len(self._scrapes) > self.exporter.config.max_queued_scrapes:
+                self.metrics.dropped["queue_full"] += len(self._scrapes.popleft().series)
+            self.metrics.wake()
+
+    def complete(self) -> bool:
+        """Whether everything offered has arrived."""
+        return not any(lane.size() or lane.dropped.total() for lane in self.lanes)
+
+    async def _send_metrics(self) -> None:
+        batch = self._scrapes[0]
+        count = len(batch.series)
+        if rejection := await self.metrics.attempt(self.exporter.export_metrics(batch), count):
+            self.metrics.count_rejection(rejection, count)
+        if self._scrapes and self._scrapes[0] is batch:
+            self._scrapes.popleft()
+
+    async def _send_events(self) -> None:
+        entries = self.outbox.oldest(EVENTS_PER_REQUEST)
+        if self.exporter.durable:
+            # Stored first, so that a crash sends the same event again and not a new one. If
+            # the disk is failing, the event is all the more urgent and goes out regardless.
+            await self._state.synced()
+        await self._send_entries(entries)
+
+    async def _send_entries(self, entries: list[Entry]) -> None:
+        export = self.exporter.export_events([entry.event for entry in entries])
+        rejection = await self.events.attempt(export, len(entries))
+        if rejection and rejection.count is None and self.exporter.durable and len(entries) > 1:
+            # Halve until the bad record stands alone, so that it takes no other with it.
+            await self._send_entries(entries[: len(entries) // 2])
+            await self._send_entries(entries[len(entries) // 2 :])
+            return
+        if rejection:
+            self.events.count_rejection(rejection, len(entries))
+        self.outbox.remove(entries)

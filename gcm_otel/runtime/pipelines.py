@@ -1,0 +1,107 @@
+"""Builds a config's components and carries batches between them."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from gcm_otel.component import Component, Context, Receiver
+from gcm_otel.config.agent import AgentConfig
+from gcm_otel.gpu.inventory import GpuInventory
+from gcm_otel.health import ComponentStatus, HealthBoard
+from gcm_otel.registry import Role
+from gcm_otel.runtime.delivery import Delivery
+from gcm_otel.runtime.isolation import GuardedProcessor, report
+from gcm_otel.runtime.state import ComponentState, StateStore
+from gcm_otel.signals import Batch
+
+
+@dataclass(slots=True)
+class Pipeline:
+    processors: list[GuardedProcessor]
+    deliveries: list[Delivery]
+
+    def carry(self, batch: Batch) -> None:
+        for processor in self.processors:
+            processor.process(batch)
+        for delivery in self.deliveries:
+            offer(delivery, batch)
+
+
+def offer(delivery: Delivery, batch: Batch) -> None:
+    try:
+        delivery.offer(batch)
+    except Exception as error:
+        report(delivery.exporter, error, "events")
+
+
+class Pipelines:
+    """Receivers and exporters are shared between pipelines; each has its own processors."""
+
+    def __init__(self, config: AgentConfig, store: StateStore) -> None:
+        self.node = config.identify()
+        self.board = HealthBoard()
+        self.gpus = GpuInventory()
+        self.receivers: dict[str, Receiver[Any]] = {}
+        self.deliveries: dict[str, Delivery] = {}
+        self.pipelines: list[Pipeline] = []
+        self.components: list[Component[Any]] = []
+        self._config, self._store = config, store
+        self._routes: dict[str, list[Pipeline]] = {}
+
+        for pipeline_name, members in config.service.pipelines.items():
+            pipeline = Pipeline([], [])
+            self.pipelines.append(pipeline)
+            for name in members.receivers:
+                self._route(self._receiver(name), pipeline)
+            for name in members.processors:
+                pipeline.processors.append(self._processor(name, pipeline_name))
+                self._route(pipeline.processors[-1].processor, pipeline)
+            for name in members.exporters:
+                pipeline.deliveries.append(self._delivery(name))
+                self._route(pipeline.deliveries[-1].exporter, pipeline)
+
+    def tick(self) -> None:
+        for pipeline in self.pipelines:
+            pipeline.carry(Batch("tick"))
+
+    def _receiver(self, name: str) -> Receiver[Any]:
+        if name not in self.receivers:
+            receiver = self.receivers[name] = self._build(Role.RECEIVER, name, f"receiver:{name}")
+            receiver.status.starting()
+            self.board.watch_source(receiver.status, receiver.config.optional)
+        return self.receivers[name]
+
+    def _processor(self, name: str, pipeline_name: str) -> GuardedProcessor:
+        # The first instance goes by its name alone, so renaming a pipeline keeps its alerts.
+        label = f"processor:{name}"
+        if label in self._routes:
+            label += f"@{pipeline_name}"
+        processor = self._build(Role.PROCESSOR, name, label)
+        self.board.watch_processor(processor.status)
+        return GuardedProcessor(processor)
+
+    def _delivery(self, name: str) -> Delivery:
+        if name not in self.deliveries:
+            exporter = self._build(Role.EXPORTER, name, f"exporter:{name}")
+            self.deliveries[name] = Delivery(exporter, self._store.scope(f"outbox:{name}"))
+        return self.deliveries[name]
+
+    def _build(self, role: Role, name: str, label: str) -> Any:
+        state = self._store.scope(label)
+        emit = partial(self._emit, self._routes.setdefault(label, []), state)
+        context = Context(
+            self.node, name, state, ComponentStatus(label), self.gpus, self.board, emit
+        )
+        component = self._config.components[role][name].build(context)
+        self.components.append(component)
+        return component
+
+    def _route(self, component: Component[Any], pipeline: Pipeline) -> None:
+        self._routes[component.status.label].append(pipeline)
+
+    @staticmethod
+    def _emit(pipelines: list[Pipeline], state: ComponentState, batch: Batch) -> None:
+        for pipeline in pipelines:
+            pipeline.carry(batch.copy())
+        if batch.checkpoint is not None:
+            state.save(batch.checkpoint)

@@ -1,0 +1,1 @@
+"""Built-in receivers: one for each source of signals."""
