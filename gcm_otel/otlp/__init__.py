@@ -1,0 +1,1 @@
+"""The OpenTelemetry protocol: encoding signals, and sending them."""
