@@ -1,6 +1,7 @@
 """Decodes the registers that NVLink Xids print."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,9 +14,10 @@ _LINK = re.compile(r"\blink +(\d{1,3})\b", re.IGNORECASE)
 _FATAL = re.compile(r"(?<!non-)\bfatal\b", re.IGNORECASE)
 
 # Xid 74's bits, by the index of their register.
+_Bits = Mapping[int, tuple[int, ...]]
 _BENIGN = {0: (0, 23, 30), 4: (20, 23, 26, 29)}
 _SECONDARY = {0: (1, 20), 3: (16, 17)}
-_CAUSES = {
+_CAUSES: dict[str, _Bits] = {
     "an ECC or parity error": {0: (4, 5), 2: (0, 1, 2, 6), 4: (18, 19, 21, 22, 24, 25, 27, 28)},
     "a poor signal or connection": {0: (8, 9, 12, 16, 17, 21, 22, 24, 28)},
 }
@@ -115,5 +117,5 @@ def _on_link(detail: str) -> str:
     return f" on link {int(link[1])}" if link else ""
 
 
-def _bits(by_register: dict[int, tuple[int, ...]]) -> set[tuple[int, int]]:
+def _bits(by_register: _Bits) -> set[tuple[int, int]]:
     return {(index, bit) for index, bits in by_register.items() for bit in bits}
