@@ -1,0 +1,115 @@
+"""The `infiniband` receiver."""
+
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from gcm_otel.component import Scraper, ScraperConfig
+from gcm_otel.config.values import SettingError
+from gcm_otel.errors import ComponentError, SourceAbsent
+from gcm_otel.signals import Batch
+
+from . import metrics
+from .rail import History, Rail
+from .sysfs import Port, describe, list_ports
+
+
+class Config(ScraperConfig, kw_only=True):
+    sysfs: Path | None = None
+    """Where sysfs is mounted. The default is `sys` below the node's root."""
+    expected_ports: list[str] = []
+    """Ports that must be up even if never seen so: `mlx5_0:1`, or `mlx5_0` for all of a device."""
+    expected_rate: Annotated[float, msgspec.Meta(gt=0)] | None = None
+    """The Gb/s below which a rail is degraded. The default is the best rate that it has shown."""
+    link_layers: list[Literal["InfiniBand", "Ethernet"]] = msgspec.field(
+        default_factory=lambda: ["InfiniBand"]
+    )
+    """The kinds of port to watch. Add `Ethernet` for RoCE."""
+    ignore: list[str] = []
+    """Ports or devices to leave out and forget. `*` and `?` are wildcards."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for index, name in enumerate(self.expected_ports):
+            if not re.fullmatch(r"[\w.-]+(:[1-9][0-9]{0,2})?", name):
+                problem = f'"{name}" is not a port: write it like mlx5_0:1 or mlx5_0'
+                raise SettingError(problem, "expected_ports", index)
+            if _matches(name, self.ignore):
+                raise SettingError(f'"{name}" is also in ignore', "expected_ports", index)
+
+
+class Memory(msgspec.Struct):
+    """The ports that have been up on this machine."""
+
+    hardware_id: str = ""
+    rails: dict[str, History] = {}
+
+
+class InfinibandReceiver(Scraper[Config]):
+    """State, rate and counters of each rail, from /sys/class/infiniband."""
+
+    discoverable = True
+    metrics = metrics.ALL
+
+    def setup(self) -> None:
+        self._devices = (self.config.sysfs or self.node.root / "sys") / "class/infiniband"
+        memory = self.state.load(Memory) or Memory()
+        same_machine = memory.hardware_id == self.node.hardware_id
+        self._rails = {
+            name: Rail(name, history)
+            for name, history in memory.rails.items()
+            if same_machine and self._wanted(name, history.port)
+        }
+
+    def scrape(self, batch: Batch) -> None:
+        self._find_rails()
+        unreadable = []
+        for name, rail in self._rails.items():
+            if not rail.record(batch, self._expected(name), self.config.expected_rate):
+                unreadable.append(name)
+        if unreadable:
+            self.status.fail(f"cannot read the state of {', '.join(unreadable)}", "state")
+        else:
+            self.status.ok("state")
+        seen_up = {name: rail.history for name, rail in self._rails.items() if rail.history}
+        batch.checkpoint = Memory(self.node.hardware_id, seen_up)
+
+    def _find_rails(self) -> None:
+        # Without sysfs itself the rails are unknown, not gone.
+        if (self._rails or self.config.expected_ports) and not self._devices.parent.is_dir():
+            raise ComponentError(f"{self._devices.parent} does not exist: is sysfs mounted there?")
+        folders = list_ports(self._devices)
+        ports = {name: describe(folder) for name, folder in folders.items()}
+        present = {name: port for name, port in ports.items() if self._wanted(name, port)}
+        names = set(present)
+        for name, rail in self._rails.items():
+            if self._expected(name) or (rail.history and rail.history.port.link_layer):
+                names.add(name)
+        for name in self.config.expected_ports:
+            if not any(_matches(known, [name]) for known in names):
+                names.add(name if ":" in name else f"{name}:1")
+        self._rails = {name: self._rails.get(name) or Rail(name, None) for name in sorted(names)}
+        for name, rail in self._rails.items():
+            rail.locate(folders[name] if name in present else None, present.get(name))
+        if not names:
+            others = f" (link_layers or ignore leave out {', '.join(ports)})" if ports else ""
+            raise SourceAbsent(f"no ports to watch in {self._devices}{others}")
+
+    def _expected(self, name: str) -> bool:
+        return _matches(name, self.config.expected_ports)
+
+    def _wanted(self, name: str, port: Port) -> bool:
+        if _matches(name, self.config.ignore):
+            return False
+        # Virtual functions come and go with the pods and guests that they are lent to. A link
+        # layer that cannot be read must not make a rail look gone.
+        watched = not port.virtual and port.link_layer in (*self.config.link_layers, None)
+        return watched or self._expected(name)
+
+
+def _matches(port: str, patterns: list[str]) -> bool:
+    device = port.partition(":")[0]
+    return any(fnmatchcase(port, pattern) or fnmatchcase(device, pattern) for pattern in patterns)

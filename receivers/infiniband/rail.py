@@ -1,0 +1,102 @@
+"""One port, from reading to reading."""
+
+from pathlib import Path
+
+import msgspec
+
+from gcm_otel.conventions import HW_ID, HW_MODEL, HW_NAME, HW_TYPE, PCI
+from gcm_otel.signals import Batch, Subject
+
+from . import metrics, sysfs
+from .flaps import LinkDowns
+
+ACTIVE = 4
+BYTES_PER_GIGABIT = 125_000_000
+
+
+class History(msgspec.Struct, frozen=True):
+    """What is remembered of a port that has been up."""
+
+    port: sysfs.Port = sysfs.Port()
+    best_rate: float = 0.0
+
+
+class Rail:
+    def __init__(self, name: str, history: History | None) -> None:
+        self.name = name
+        self.history = history
+        self._downs = LinkDowns()
+        self._folder: Path | None = None
+        self._identify(history.port if history else sysfs.Port())
+
+    def locate(self, folder: Path | None, port: sysfs.Port | None) -> None:
+        """Say where the port is now; `None` if it is gone."""
+        # A device on its way out may answer with blanks, which are no new identity.
+        if port and port != self._port and (port.link_layer or not self._port.link_layer):
+            self._identify(port)
+        if folder != self._folder:
+            self._folder = folder
+            self._counters = [(f"{folder}/{c.folder}/{c.name}", c) for c in metrics.COUNTERS]
+
+    def record(self, batch: Batch, expected: bool, expected_rate: float | None) -> bool:
+        """False if the port's state cannot be read."""
+        series = self._subject.series
+        up: bool | None = False
+        link_downed = rate = None
+        if self._folder is not None:
+            link_downed = self._record_counters(batch)
+            state = sysfs.read_state(f"{self._folder}/state")
+            up = None if state is None else state == ACTIVE
+            batch.record(series(metrics.STATE), state)
+            physical_state = sysfs.read_state(f"{self._folder}/phys_state")
+            batch.record(series(metrics.PHYSICAL_STATE), physical_state)
+        best_rate = self.history.best_rate if self.history else 0.0
+        if up:
+            # A port that is down reports a rate too, which means nothing.
+            rate = sysfs.read_rate(f"{self._folder}/rate")
+            self.history = History(self._port, max(best_rate, rate or 0.0))
+        self._downs.update(up, link_downed)
+        in_use = expected or self.history is not None
+        if up is None:
+            return False
+        batch.record(series(metrics.UP), up)
+        batch.record(series(metrics.DOWN), in_use and not up)
+        # An unused port may bounce as it likes.
+        if not in_use:
+            self._downs.total = 0
+        batch.record(series(metrics.LINK_DOWNS), self._downs.total)
+        if not up:
+            batch.record(series(metrics.DEGRADED), False)
+        elif rate is not None:
+            batch.record(series(metrics.DEGRADED), rate < (expected_rate or best_rate))
+            batch.record(series(metrics.BANDWIDTH), rate * BYTES_PER_GIGABIT)
+        return True
+
+    def _identify(self, port: sysfs.Port) -> None:
+        self._port = port
+        known = {
+            HW_ID: self.name,
+            HW_TYPE: "network",
+            HW_NAME: self.name.rpartition(":")[0],
+            HW_MODEL: port.model,
+            PCI: port.pci,
+        }
+        self._subject = Subject({key: value for key, value in known.items() if value})
+
+    def _record_counters(self, batch: Batch) -> int | None:
+        """Returns the value of `link_downed`."""
+        series, link_downed = self._subject.series, None
+        for path, counter in self._counters:
+            text = sysfs.read(path)
+            if text is None:
+                continue
+            if not text.strip().isdigit():
+                batch.record(series(metrics.UNREADABLE, counter.name), 1)
+                continue
+            value = int(text)
+            batch.record(series(counter.metric, *counter.labels), value * counter.scale)
+            if value == counter.maximum:
+                batch.record(series(metrics.SATURATED, counter.name), 1)
+            if counter.name == metrics.LINK_DOWNED:
+                link_downed = value
+        return link_downed

@@ -1,0 +1,78 @@
+"""Reading /sys/class/infiniband. Paths are strings: a scrape reads hundreds of small files."""
+
+import os
+import re
+from pathlib import Path
+
+import msgspec
+
+from gcm_otel.gpu.pci import pci_address
+
+_STATE = re.compile(rb"(\d{1,3}): ")
+_RATE = re.compile(rb"(\d{1,6}(?:\.\d+)?) Gb/sec")
+
+
+class Port(msgspec.Struct, frozen=True):
+    """What identifies a port, and outlives its folder."""
+
+    link_layer: str | None = None
+    model: str | None = None
+    pci: str | None = None
+    virtual: bool = False
+
+
+def list_ports(devices: Path) -> dict[str, Path]:
+    """The folder of each port, by a name such as `mlx5_0:1`."""
+    return {
+        f"{device.name}:{port.name}": port
+        for device in _children(devices)
+        for port in _children(device / "ports")
+    }
+
+
+def describe(folder: Path) -> Port:
+    device = folder.parent.parent
+    return Port(
+        link_layer=_text(folder / "link_layer"),
+        model=_text(device / "hca_type"),
+        pci=pci_address((device / "device").resolve().name),
+        virtual=(device / "device/physfn").is_symlink(),
+    )
+
+
+def read(path: str) -> bytes | None:
+    """`None` if there is no such file, and empty if it cannot be read."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return os.read(descriptor, 128)
+        finally:
+            os.close(descriptor)
+    except FileNotFoundError:
+        return None
+    except OSError:
+        return b""
+
+
+def read_state(path: str) -> int | None:
+    """The number in `4: ACTIVE`."""
+    match = _STATE.match(read(path) or b"")
+    return int(match[1]) if match else None
+
+
+def read_rate(path: str) -> float | None:
+    """The Gb/s in `400 Gb/sec (4X NDR)`."""
+    match = _RATE.match(read(path) or b"")
+    return float(match[1]) if match else None
+
+
+def _text(path: Path) -> str | None:
+    return (read(str(path)) or b"").decode(errors="replace").strip() or None
+
+
+def _children(folder: Path) -> list[Path]:
+    # Any other error is raised: a folder that cannot be listed has not lost its ports.
+    try:
+        return sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []

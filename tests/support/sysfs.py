@@ -1,0 +1,91 @@
+"""Builds sysfs trees: `Rail(root / "sys", "mlx5_0")`, then `.down()`, `.up()`, `.count(...)`."""
+
+import shutil
+import tarfile
+
+from tests.support.harness import recording
+
+COUNTERS = (
+    "port_xmit_data port_rcv_data port_xmit_packets port_rcv_packets port_xmit_wait "
+    "link_downed link_error_recovery symbol_error port_rcv_errors port_xmit_discards "
+    "local_link_integrity_errors excessive_buffer_overrun_errors"
+)
+
+
+class Rail:
+    """One port below `sysfs`, up unless told otherwise. Further keywords set its counters."""
+
+    def __init__(
+        self,
+        sysfs,
+        device="mlx5_0",
+        port=1,
+        *,
+        up=True,
+        rate=400,
+        link_layer="InfiniBand",
+        pci=None,
+        virtual=False,
+        **counters,
+    ):
+        self.name = f"{device}:{port}"
+        self.device = sysfs / "class/infiniband" / device
+        self.folder = self.device / "ports" / str(port)
+        self.write("link_layer", link_layer)
+        (self.device / "hca_type").write_text("MT4129\n")
+        if pci:
+            function = sysfs / "devices/pci0000:00" / pci
+            function.mkdir(parents=True, exist_ok=True)
+            (self.device / "device").symlink_to(f"../../../devices/pci0000:00/{pci}")
+            if virtual:
+                (function / "physfn").symlink_to("../0000:00:01.0")
+        self.count(**dict.fromkeys(COUNTERS.split(), 0) | counters)
+        self.write("hw_counters/lifespan", 10)
+        self.write("hw_counters/out_of_buffer", 0)
+        self.up(rate) if up else self.down()
+
+    def write(self, name, value):
+        """As in sysfs, a reader sees the old value or the new one, never half of it."""
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}")
+        draft.write_text(f"{value}\n")
+        draft.replace(path)
+
+    def count(self, **counters):
+        for name, value in counters.items():
+            self.write(f"counters/{name}", value)
+
+    def up(self, rate=400):
+        self.write("rate", f"{rate} Gb/sec (4X NDR)")
+        self.write("phys_state", "5: LinkUp")
+        self.write("state", "4: ACTIVE")
+
+    def down(self):
+        """Leaves `link_downed` as it is."""
+        self.write("state", "1: DOWN")
+        self.write("phys_state", "2: Polling")
+        self.write("rate", "10 Gb/sec (4X SDR)")
+
+    def vanish(self):
+        shutil.rmtree(self.device)
+
+
+def rails(sysfs, count=8):
+    return [Rail(sysfs, f"mlx5_{n}", pci=f"0000:{0xA0 + n:02x}:00.0") for n in range(count)]
+
+
+def recorded_h100(sysfs):
+    """The recorded H100 host, with eight rails and an Ethernet bond, unpacked below `sysfs`."""
+    unpack("h100-sysfs.tar.gz", sysfs / "class")
+    (sysfs / "class/sys-class-infiniband-h100.0").rename(sysfs / "class/infiniband")
+    return sysfs
+
+
+def unpack(name, folder):
+    with tarfile.open(recording(f"infiniband/{name}")) as archive:
+        for member in archive:
+            if member.isfile():
+                path = folder / member.name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(archive.extractfile(member).read())
