@@ -133,6 +133,8 @@ class Heartbeat(Payload, kw_only=True):
     blind_spots: list[str] = []
     """Why the health is unknown: each source that cannot be read, with the cause."""
     version: str = ""
+    cluster_member: bool = True
+    """False for a machine that only reports on others, and so is never repaired itself."""
 
 
 class RepairOutcome(Payload, kw_only=True):

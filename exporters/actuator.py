@@ -1,0 +1,153 @@
+"""Sends alerts, repair requests and heartbeats to the actuator, and brings its answers back."""
+
+import asyncio
+import random
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
+
+from gcm_otel import __version__
+from gcm_otel.component import Exporter, ExporterConfig
+from gcm_otel.config import Duration, Secret, SettingError
+from gcm_otel.config.secrets import read_secret, require_one
+from gcm_otel.config.tls import ClientTls
+from gcm_otel.config.values import require_positive
+from gcm_otel.errors import ComponentError, Rejected, RetryLater
+from gcm_otel.events import REPLY_TYPE, Alert, Heartbeat, RepairRequest, Reply
+from gcm_otel.otlp.http import HttpClient, Response
+from gcm_otel.otlp.logs import encode_logs
+from gcm_otel.signals import Batch, Event
+
+CHECK_SECONDS = 0.5
+"""How soon a change of health is told, ahead of the next heartbeat."""
+
+
+class Config(ExporterConfig, kw_only=True):
+    endpoint: str = "http://127.0.0.1:9470"
+    """The actuator, or an OTLP/HTTP collector that forwards logs to it."""
+    token: Secret | None = None
+    """A token with the role `agent`."""
+    token_file: Path | None = None
+    """A file that holds the token. It is read again after a refusal."""
+    tls: ClientTls | None = None
+    """For an https endpoint."""
+    heartbeat: Duration = Duration(30)
+    """Time between heartbeats."""
+    cluster_member: bool = True
+    """False on a machine that only reports on others, such as a hypervisor or a controller."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "heartbeat")
+        require_one("token", self.token, self.token_file)
+        url = urlsplit(self.endpoint)
+        if url.scheme not in ("http", "https") or not url.hostname:
+            raise SettingError("write a URL, such as http://127.0.0.1:9470", "endpoint")
+
+
+class ActuatorExporter(Exporter[Config]):
+    """Alerts, repair requests and heartbeats for the actuator, through an outbox on disk."""
+
+    durable = True
+
+    def setup(self) -> None:
+        self._url = self.config.endpoint.rstrip("/").removesuffix("/v1/logs") + "/v1/logs"
+        self._client: HttpClient | None = None
+        # One call at a time, so that an older heartbeat cannot overtake a newer one.
+        self._turn = asyncio.Lock()
+        self._told: Heartbeat | None = None
+        self._due = 0.0
+
+    def wants_metrics(self) -> bool:
+        return False
+
+    def wants(self, event: Event) -> bool:
+        return event.name in (Alert.event_name, RepairRequest.event_name)
+
+    async def export_events(self, events: Sequence[Event]) -> None:
+        reply = await self._send(events)
+        if reply.rejected:
+            raise Rejected(reply.error, reply.rejected)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(min(CHECK_SECONDS, self.config.heartbeat))
+            if self._heartbeat() != self._told or time.monotonic() >= self._due:
+                await self.once()
+
+    async def once(self) -> None:
+        try:
+            await asyncio.wait_for(self._send([]), self.config.timeout)
+        except TimeoutError:
+            raise ComponentError(f"no answer within {self.config.timeout}") from None
+
+    async def close(self) -> None:
+        client, self._client = self._client, None
+        if client is not None:
+            await client.close()
+
+    def _heartbeat(self) -> Heartbeat:
+        board = self.context.board
+        alerts = board.alerts()
+        unsent = {
+            RepairRequest.read(event).alert_id
+            for event in self.context.queued()
+            if event.name == RepairRequest.event_name
+        }
+        return Heartbeat(
+            node=self.node.name,
+            boot_id=self.node.boot_id,
+            hardware_id=self.node.hardware_id,
+            health=board.health(self.node.name),
+            alerts=[alert.id for alert in alerts],
+            requests=[alert.id for alert in alerts if alert.action and alert.id not in unsent],
+            blind_spots=board.blind_spots(),
+            version=__version__,
+            cluster_member=self.config.cluster_member,
+        )
+
+    async def _send(self, events: Sequence[Event]) -> Reply:
+        """Every call leads with a fresh heartbeat, by which the actuator knows a request from a
+        past boot. Heartbeats are never stored: an old one would be false evidence of health."""
+        async with self._turn:
+            heartbeat = self._heartbeat()
+            beat = heartbeat.event(f"{self.node.name} is {heartbeat.health}", time.time_ns())
+            response = await self._post([beat, *events])
+            # The events are at fault only if the heartbeat passes without them. Any other refusal
+            # is for a person to mend, and the outbox keeps them until then.
+            if events and response.status in (400, 413) and (await self._post([beat])).ok:
+                raise Rejected(response.complaint())
+            if not response.ok:
+                if response.status == 401:
+                    await self.close()
+                raise RetryLater(response.complaint(), response.retry_after)
+            reply = _reply(response)
+            self._told = heartbeat
+            self._due = time.monotonic() + self.config.heartbeat * random.uniform(0.9, 1.0)
+        self.status.ok()
+        if reply.outcomes:
+            batch = Batch(self.context.name)
+            for news in reply.outcomes:
+                body = f"the repair for alert {news.alert_id}: {news.outcome.replace('_', ' ')}"
+                batch.events.append(news.event(body, batch.time_ns))
+            self.context.emit(batch)
+        return reply
+
+    async def _post(self, events: Sequence[Event]) -> Response:
+        if self._client is None:
+            token = read_secret(self.config.token, self.config.token_file)
+            accept = f"{REPLY_TYPE}, application/x-protobuf"
+            headers = {"Authorization": f"Bearer {token}", "Accept": accept}
+            self._client = HttpClient(headers, self.config.tls, compress=True)
+        return await self._client.post(self._url, encode_logs(self.node.resource(), events))
+
+
+def _reply(response: Response) -> Reply:
+    if response.content_type == REPLY_TYPE:
+        return msgspec.json.decode(response.body, type=Reply)
+    if response.content_type == "text/html" and response.body:  # Such as a proxy's login page.
+        raise RetryLater(f"{response.url} answered with a web page: it is no OTLP receiver")
+    return Reply()  # A collector in between has taken it, and can tell nothing of repairs.

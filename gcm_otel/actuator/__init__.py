@@ -1,0 +1,1 @@
+"""The actuator: takes repair requests, and alone may change a node."""

@@ -1,0 +1,71 @@
+"""Who is calling, and what their role allows."""
+
+import hashlib
+import logging
+import os
+import secrets
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+
+from gcm_otel.actuator.config import Role, TokenConfig
+from gcm_otel.actuator.errors import Forbidden, Unauthenticated
+from gcm_otel.config.secrets import read_secret
+from gcm_otel.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class Right(StrEnum):
+    REPORT = "send agent reports"
+    REQUEST = "request repairs"
+    READ = "read"
+    EXECUTE = "carry out repairs"
+    DECIDE = "decide on repairs"
+
+
+_RIGHTS = {
+    Role.AGENT: {Right.REPORT},
+    Role.DETECTOR: {Right.REQUEST, Right.READ},
+    Role.EXECUTOR: {Right.EXECUTE, Right.READ},
+    Role.OPERATOR: set(Right),
+    Role.VIEWER: {Right.READ},
+}
+
+
+class Keyring:
+    def __init__(self, tokens: Sequence[TokenConfig]) -> None:
+        # Looking up a digest takes the same time however much of a token is right.
+        self._by_digest: dict[bytes, TokenConfig] = {}
+        for entry in tokens:
+            digest = _digest(read_secret(entry.token, entry.token_file))
+            if (other := self._by_digest.setdefault(digest, entry)) is not entry:
+                raise InputError(f'the tokens "{other.name}" and "{entry.name}" are the same')
+
+    def admit(self, token: str, right: Right) -> TokenConfig:
+        if not token:
+            raise Unauthenticated("send a token, as in `Authorization: Bearer TOKEN`")
+        caller = self._by_digest.get(_digest(token))
+        if caller is None:
+            raise Unauthenticated("this token is not in the actuator's config")
+        if right not in _RIGHTS[caller.role]:
+            raise Forbidden(
+                f'the token "{caller.name}" has the role {caller.role}: it cannot {right}'
+            )
+        return caller
+
+
+def generate_tokens(folder: Path) -> list[TokenConfig]:
+    """One token for each role, made on the first start and kept in files of the folder."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    tokens = [TokenConfig(name=r.value, role=r, token_file=folder / f"{r}.token") for r in Role]
+    for path in (entry.token_file for entry in tokens):
+        if path is not None and not (path.exists() and path.stat().st_size):
+            with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+                file.write(secrets.token_urlsafe(32) + "\n")
+    log.info("no tokens are configured, so those in %s apply, one for each role", folder)
+    return tokens
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -1,0 +1,1 @@
+"""The actuator's HTTP API."""

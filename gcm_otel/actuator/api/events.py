@@ -1,0 +1,51 @@
+"""`/v1/events`: the audit as a stream."""
+
+import asyncio
+import contextlib
+import time
+
+import msgspec
+from aiohttp import web
+
+from gcm_otel.actuator.access import Right
+from gcm_otel.actuator.api.routing import PLACES, Call, Route
+from gcm_otel.actuator.errors import Conflict, Unavailable
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.stream import follow
+from gcm_otel.actuator.views import cloud_event
+
+KEEPALIVE_SECONDS = 15.0
+STALLED_SECONDS = 60.0
+"""A subscriber that takes nothing for this long is cut off, and can resume."""
+
+
+async def stream_events(call: Call) -> web.StreamResponse:
+    """Server-sent CloudEvents, from the start or after `Last-Event-ID`."""
+    last = await call.site.database.read(Ledger.last_event)
+    resume = call.request.headers.get("Last-Event-ID") or call.request.query.get("after")
+    after = last if resume == "now" else call.number("Last-Event-ID", 0, resume)
+    if after > last:
+        raise Conflict(f"the last event is {last}, not {after}: was the database replaced?")
+    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
+    response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"})
+    await response.prepare(call.request)
+    spoke = time.monotonic()
+    with contextlib.suppress(ConnectionError, TimeoutError, Unavailable):
+        async for page in follow(call.site.database, after, call.filters(*PLACES)):
+            transport = call.request.transport
+            if transport is None or transport.is_closing() or call.site.stopping:
+                break
+            chunks = [
+                b"id: %d\ndata: %b\n\n" % (event.sequence, msgspec.json.encode(cloud_event(event)))
+                for event in page
+            ]
+            if chunks or time.monotonic() - spoke > KEEPALIVE_SECONDS:
+                spoke = time.monotonic()
+                await asyncio.wait_for(
+                    response.write(b"".join(chunks) or b":\n\n"), STALLED_SECONDS
+                )
+    return response
+
+
+_QUERY = PLACES | {"after": "An event id, or `now`; for clients that cannot set the header."}
+ROUTES = [Route("GET", "/v1/events", Right.READ, stream_events, query=_QUERY)]

@@ -1,0 +1,64 @@
+"""`POST /v1/logs`: OTLP/HTTP, from agents or from any collector in between."""
+
+import logging
+
+from aiohttp import web
+from google.protobuf import json_format
+from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
+
+from gcm_otel.actuator.access import Right
+from gcm_otel.actuator.api.routing import Call, Route, respond
+from gcm_otel.actuator.errors import Malformed, Refusal, UnsupportedType
+from gcm_otel.actuator.reports import Report, read_report, take_reports
+from gcm_otel.events import REPLY_TYPE, Reply
+from gcm_otel.otlp.decode import decode_logs
+
+log = logging.getLogger(__name__)
+
+PROTOBUF, JSON = "application/x-protobuf", "application/json"
+
+
+async def ingest(call: Call) -> web.Response:
+    """Take heartbeats, alerts and repair requests as OTLP logs. Other records are ignored.
+
+    A bad record among good ones is a partial success. If all are bad, the call is refused.
+    """
+    content_type = call.request.content_type
+    if content_type not in (PROTOBUF, JSON):
+        raise UnsupportedType(f"Content-Type must be {PROTOBUF} or {JSON}")
+    try:
+        records = decode_logs(await call.body(), content_type == JSON)
+    except ValueError as error:
+        raise Malformed(str(error)) from None
+    reports: list[Report] = []
+    refusals: list[Refusal] = []
+    for resource, event in records:
+        try:
+            if report := read_report(resource, event):
+                call.site.cluster(report.cluster)
+                if not report.is_from_outside:
+                    call.site.check_node(report.cluster, report.payload.node)
+                reports.append(report)
+        except Refusal as refusal:
+            refusals.append(refusal)
+    if refusals and not reports:
+        raise refusals[0]
+    reply = Reply(rejected=len(refusals), error=str(refusals[0]) if refusals else "")
+    if refusals:
+        log.warning("refused %d records from %s: %s", reply.rejected, call.caller.name, reply.error)
+    if reports:
+        reply.outcomes = await call.site.database.write(
+            lambda ledger: take_reports(ledger, reports)
+        )
+    if REPLY_TYPE in call.request.headers.get("Accept", ""):
+        return respond(reply, content_type=REPLY_TYPE)
+    response = ExportLogsServiceResponse()
+    if refusals:
+        response.partial_success.rejected_log_records = reply.rejected
+        response.partial_success.error_message = reply.error
+    if content_type == JSON:
+        return respond(json_format.MessageToDict(response))
+    return web.Response(body=response.SerializeToString(), content_type=PROTOBUF)
+
+
+ROUTES = [Route("POST", "/v1/logs", Right.REPORT, ingest)]

@@ -1,0 +1,144 @@
+"""What every route shares: authentication, bounded bodies and errors that name the cause."""
+
+import re
+import zlib
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from gcm_otel.actuator.access import Right
+from gcm_otel.actuator.config import TokenConfig
+from gcm_otel.actuator.errors import Invalid, Malformed, TooLarge, UnsupportedType
+from gcm_otel.actuator.site import Site
+from gcm_otel.text import unknown
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 4 << 20
+"""As sent, and again once decompressed."""
+MAX_JSON_DEPTH = 32
+MAX_PAGE = 1000
+
+
+class Problem(msgspec.Struct):
+    """Why a call was refused."""
+
+    error: str
+
+
+@dataclass(slots=True)
+class Call:
+    """An authenticated request."""
+
+    request: web.Request
+    site: Site
+    caller: TokenConfig
+
+    async def body(self) -> bytes:
+        too_large = TooLarge(f"a request may be {MAX_BODY_BYTES >> 20} MiB at most, decompressed")
+        try:
+            data = await self.request.read()
+        except web.HTTPRequestEntityTooLarge:
+            raise too_large from None
+        except web.RequestPayloadError as error:
+            raise Malformed(f"the body is cut short or malformed: {error}") from None
+        encoding = self.request.headers.get("Content-Encoding", "identity").lower()
+        if encoding == "identity":
+            return data
+        if encoding != "gzip":
+            raise UnsupportedType("Content-Encoding must be gzip, or absent")
+        inflater = zlib.decompressobj(wbits=31)
+        try:
+            data = inflater.decompress(data, MAX_BODY_BYTES + 1)
+        except zlib.error as error:
+            raise Malformed(f"the body is not valid gzip: {error}") from None
+        if len(data) > MAX_BODY_BYTES:
+            raise too_large
+        if not inflater.eof or inflater.unused_data:
+            raise Malformed("the body is not one whole gzip stream")
+        return data
+
+    async def json(self, kind: type[T]) -> T:
+        """The body. An empty one reads as `{}`."""
+        try:
+            document = msgspec.json.decode(await self.body() or b"{}")
+            if _deeper_than(MAX_JSON_DEPTH, document):
+                raise RecursionError
+            return msgspec.convert(document, kind)
+        except msgspec.ValidationError as error:
+            raise Invalid(str(error)[:300]) from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise Malformed(f"the body is not valid JSON: {error}") from None
+        except RecursionError:
+            raise Malformed(f"JSON may be nested {MAX_JSON_DEPTH} deep at most") from None
+
+    def number(self, name: str, default: int, text: str | None = None) -> int:
+        """A whole number from the query, unless `text` gives it."""
+        text = text or self.request.query.get(name)
+        if not text:
+            return default
+        if not re.fullmatch(r"[0-9]{1,18}", text):
+            raise Invalid(f"{name} must be a whole number, such as a cursor that the API gave")
+        return int(text)
+
+    def page(self) -> tuple[int, int]:
+        """The cursor to start after, and the most to return."""
+        return self.number("after", 0), min(max(self.number("limit", 100), 1), MAX_PAGE)
+
+    def filters(self, *names: str) -> dict[str, list[str]]:
+        """The values that the query allows for each of these, repeated or comma-separated."""
+        query = self.request.query
+        return {n: ",".join(query.getall(n)).split(",")[:MAX_PAGE] for n in names if n in query}
+
+
+def _deeper_than(depth: int, value: Any) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_deeper_than(depth - 1, item) for item in items)
+
+
+def respond(
+    value: object, status: int = 200, content_type: str = "application/json"
+) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type=content_type)
+
+
+Handler = Callable[[Call], Awaitable[web.StreamResponse]]
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """The handler's docstring describes the route."""
+
+    method: str
+    path: str
+    right: Right
+    handler: Handler
+    query: Mapping[str, str] = field(default_factory=dict)
+    """The parameters that it takes, each with its meaning."""
+
+    def bind(self, site: Site) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+            caller = site.keyring.admit(
+                token.strip() if scheme.lower() == "bearer" else "", self.right
+            )
+            for name in request.query:
+                if name not in self.query:
+                    raise Invalid(unknown("parameter", name[:100], self.query))
+            if not "".join([*request.query.values(), *request.match_info.values()]).isprintable():
+                raise Invalid("the URL holds a character that is not printable")
+            return await self.handler(Call(request, site, caller))
+
+        return handle
+
+
+PAGING = {
+    "after": "The `next` of the page before.",
+    "limit": f"100 by default, {MAX_PAGE} at most.",
+}
+PLACES = {"cluster": "Only these clusters.", "node": "Only these nodes."}

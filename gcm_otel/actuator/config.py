@@ -1,0 +1,86 @@
+"""The actuator's config."""
+
+from enum import StrEnum
+from pathlib import Path
+
+from gcm_otel.config import Address, Secret, SettingError, Settings, read_document
+from gcm_otel.config.secrets import require_one
+from gcm_otel.schedulers.hostlist import Hostlist, is_node_name
+
+
+class Role(StrEnum):
+    AGENT = "agent"
+    DETECTOR = "detector"
+    EXECUTOR = "executor"
+    OPERATOR = "operator"
+    VIEWER = "viewer"
+
+
+class TokenConfig(Settings, kw_only=True):
+    name: str
+    """Who this is, in the audit."""
+    role: Role
+    """What the token may do."""
+    token: Secret | None = None
+    """The bearer token."""
+    token_file: Path | None = None
+    """A file that holds the token."""
+
+    def __post_init__(self) -> None:
+        require_one("token", self.token, self.token_file)
+
+
+class NoScheduler(Settings, tag="none", kw_only=True):
+    nodes: Hostlist | None = None
+    """The cluster's nodes. Default: any name."""
+
+
+class SlurmConfig(Settings, tag="slurm", kw_only=True):
+    pass
+
+
+class KubernetesConfig(Settings, tag="kubernetes", kw_only=True):
+    pass
+
+
+class ClusterConfig(Settings, kw_only=True):
+    scheduler: NoScheduler | SlurmConfig | KubernetesConfig
+    """Who runs jobs on the nodes."""
+
+
+class ActuatorConfig(Settings, kw_only=True):
+    listen: Address = Address("127.0.0.1", 9470)
+    """Where the API is served."""
+    database: Secret | None = None
+    """`sqlite:///FILE` or `postgresql://...`. Default: actuator.db in the state folder."""
+    tokens: list[TokenConfig] = []
+    """Who may call. Default, on loopback only: one generated token for each role."""
+    clusters: dict[str, ClusterConfig] = {}
+    """The clusters, by the name that their agents have as `service.cluster`. Default: any
+    cluster, with no scheduler."""
+
+    def __post_init__(self) -> None:
+        if not self.tokens and not self.listen.is_loopback:
+            raise SettingError("to serve beyond loopback, list the tokens that may call", "listen")
+        if self.database and not self.database.startswith(("sqlite:///", "postgresql://")):
+            raise SettingError("write sqlite:///FILE or postgresql://HOST/NAME", "database")
+        for name in self.clusters:
+            if not is_node_name(name):
+                raise SettingError("use letters, digits, dots and dashes", "clusters", name)
+        for key in ("name", "token"):
+            seen = set()
+            for index, entry in enumerate(self.tokens):
+                if (value := getattr(entry, key)) is not None and value in seen:
+                    raise SettingError(f"another entry has the same {key}", "tokens", index, key)
+                seen.add(value)
+
+
+def load_actuator_config(file: Path | None) -> ActuatorConfig:
+    if file is None:
+        return ActuatorConfig()
+    config = read_document(file).decode(ActuatorConfig)
+    if config.database and config.database.startswith("sqlite:///"):
+        # Like every path in a config, it starts from the config's folder.
+        path = file.parent.absolute() / config.database.removeprefix("sqlite:///")
+        config.database = Secret(f"sqlite:///{path}")
+    return config

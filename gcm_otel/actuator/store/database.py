@@ -1,0 +1,163 @@
+"""Connections, migrations and transactions.
+
+There is one writer at a time, also across replicas. So a limit that a transaction checks still
+holds when it commits, and audit entries become visible in the order of their numbers.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import sqlalchemy
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import Engine
+from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError, SQLAlchemyError
+
+from gcm_otel.actuator.errors import Unavailable
+from gcm_otel.actuator.store.ledger import Ledger
+from gcm_otel.errors import InputError
+
+T = TypeVar("T")
+_Work = Callable[[Ledger], Any]
+
+MAX_WAITING_WRITES = 20_000
+WRITES_PER_COMMIT = 256
+_WRITE_LOCK = 0x67636D  # Any number that no other application takes as its advisory lock.
+
+
+class Database:
+    """Opens the database and brings its tables up to date."""
+
+    def __init__(self, url: str, clock: Callable[[], float] = time.time) -> None:
+        self.clock = clock
+        self._waiting: list[tuple[_Work, asyncio.Future[Any]]] = []
+        self._committer: asyncio.Task[None] | None = None
+        self._writer = ThreadPoolExecutor(1, "database-writer")
+        self._readers = ThreadPoolExecutor(4, "database-reader")
+        self.appended = asyncio.Event()
+        """Set, and replaced, when this process has added to the audit."""
+        try:
+            self.engine = _connect(url)
+            with self.transaction() as ledger:
+                config = Config(attributes={"connection": ledger.connection})
+                folder = str(Path(__file__).with_name("migrations"))
+                config.set_main_option("script_location", folder.replace("%", "%%"))
+                command.upgrade(config, "head")
+        except ModuleNotFoundError:
+            raise InputError("PostgreSQL needs the extra: install gcm-otel[postgres]") from None
+        except CommandError as error:
+            raise InputError(f"a later release wrote this database ({error}): upgrade") from None
+        except (ArgumentError, ValueError):
+            raise InputError("database: this is not a valid URL") from None
+        except (SQLAlchemyError, OSError) as error:
+            where = sqlalchemy.make_url(url).set(query={}).render_as_string()
+            raise InputError(f"cannot open the database {where}: {_cause(error)}") from None
+
+    @contextlib.contextmanager
+    def transaction(self, write: bool = True) -> Iterator[Ledger]:
+        """Blocks. Commits at the end of the block, unless that raises."""
+        with self.engine.begin() as connection:
+            if connection.dialect.name == "sqlite":
+                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+            elif write:
+                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})")
+            yield Ledger(connection, self.clock())
+
+    async def read(self, work: Callable[[Ledger], T]) -> T:
+        def run() -> T:
+            with _outages(), self.transaction(write=False) as ledger:
+                return work(ledger)
+
+        return await asyncio.get_running_loop().run_in_executor(self._readers, run)
+
+    async def write(self, work: Callable[[Ledger], T]) -> T:
+        """Returns once the work is on disk. Work that waits together shares one commit.
+
+        It may be run twice, after a rollback, so it must change nothing outside the ledger.
+        """
+        if len(self._waiting) >= MAX_WAITING_WRITES:
+            raise Unavailable("the database is not keeping up; try again")
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.append((work, future))
+        if self._committer is None or self._committer.done():
+            self._committer = asyncio.create_task(self._commit_waiting())
+        return await future
+
+    async def close(self) -> None:
+        if self._committer is not None:
+            await self._committer
+        self._writer.shutdown()
+        self._readers.shutdown()
+        self.engine.dispose()
+
+    async def _commit_waiting(self) -> None:
+        loop = asyncio.get_running_loop()
+        while group := self._waiting[:WRITES_PER_COMMIT]:
+            del self._waiting[:WRITES_PER_COMMIT]
+            works = [work for work, _ in group]
+            outcomes, appended = await loop.run_in_executor(self._writer, self._commit, works)
+            for (_, future), outcome in zip(group, outcomes, strict=True):
+                if not future.done():
+                    failed = isinstance(outcome, Exception)
+                    (future.set_exception if failed else future.set_result)(outcome)
+            if appended:
+                self.appended.set()
+                self.appended = asyncio.Event()
+
+    def _commit(self, works: list[_Work]) -> tuple[list[Any], bool]:
+        try:
+            with _outages(), self.transaction() as ledger:
+                results = [work(ledger) for work in works]
+            return results, ledger.appended
+        except Exception as error:
+            if len(works) == 1 or isinstance(error, Unavailable):
+                return [error] * len(works), False
+        # One of them was refused. Each goes alone, so that the others are not.
+        alone = [self._commit([work]) for work in works]
+        return [results[0] for results, _ in alone], any(appended for _, appended in alone)
+
+
+@contextlib.contextmanager
+def _outages() -> Iterator[None]:
+    try:
+        yield
+    except (OperationalError, InterfaceError, sqlalchemy.exc.TimeoutError) as error:
+        raise Unavailable(f"the database is not available: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    return str(getattr(error, "orig", None) or error).partition("\n")[0]
+
+
+def _connect(url: str) -> Engine:
+    if url.startswith("postgresql://"):
+        return sqlalchemy.create_engine(
+            url.replace("postgresql", "postgresql+psycopg", 1),
+            pool_pre_ping=True,
+            connect_args={
+                "connect_timeout": 5,
+                "tcp_user_timeout": 30_000,
+                # A replica that freezes while it holds the write lock must not stop the others.
+                "options": "-c idle_in_transaction_session_timeout=15s -c statement_timeout=60s",
+            },
+        )
+    path = Path(url.removeprefix("sqlite:///"))
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    engine = sqlalchemy.create_engine(
+        sqlalchemy.URL.create("sqlite", database=str(path)),
+        # Without an isolation level the driver leaves BEGIN to `transaction`.
+        connect_args={"isolation_level": None, "timeout": 30},
+    )
+
+    @sqlalchemy.event.listens_for(engine, "connect")
+    def durable(connection: Any, _: object) -> None:
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+
+    return engine

@@ -1,0 +1,77 @@
+"""The tables. A row is a struct of `model` as JSON, beside the columns that it is found by.
+
+A change here needs a migration in `migrations/versions`; a test compares the two.
+"""
+
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text
+
+metadata = MetaData()
+
+# SQLite numbers rows by itself only for a key of exactly this type.
+Serial = BigInteger().with_variant(Integer, "sqlite")
+
+repairs = Table(
+    "repairs",
+    metadata,
+    Column("sequence", Serial, primary_key=True),
+    Column("id", Text, nullable=False, unique=True),
+    Column("cluster", Text, nullable=False),
+    Column("node", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Column("body", Text, nullable=False),
+    Index("repairs_by_node", "cluster", "node", "state"),
+    Index("repairs_by_state", "state", "cluster"),
+    sqlite_autoincrement=True,
+)
+
+requests = Table(
+    "requests",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("cluster", Text, nullable=False),
+    Column("node", Text, nullable=False),
+    Column("origin", Text, nullable=False),
+    Column("alert_id", Text),
+    Column("repair_id", Text),
+    Column("received_at", Double, nullable=False),
+    Column("outcome", Text),
+    Column("outcome_at", Double),
+    Index("requests_by_alert", "alert_id"),
+    Index("requests_by_repair", "repair_id"),
+    Index("requests_by_time", "cluster", "received_at"),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("sequence", Serial, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("cluster", Text, nullable=False),
+    Column("node", Text),
+    Column("repair_id", Text),
+    Column("body", Text, nullable=False),
+    Index("events_by_node", "cluster", "node"),
+    Index("events_by_repair", "repair_id"),
+    sqlite_autoincrement=True,
+)
+
+nodes = Table(
+    "nodes",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("node", Text, primary_key=True),
+    Column("body", Text, nullable=False),
+)
+
+alerts = Table(
+    "alerts",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("node", Text, primary_key=True),
+    Column("id", Text, primary_key=True),
+    Column("state", Text, nullable=False),
+    Column("received_at", Double, nullable=False),
+    Column("body", Text, nullable=False),
+    Index("alerts_by_state", "state", "cluster"),
+)

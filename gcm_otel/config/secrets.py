@@ -1,0 +1,31 @@
+"""Secrets that a config gives either in place or in a file."""
+
+from pathlib import Path
+
+from gcm_otel.config.values import Secret, SettingError
+from gcm_otel.errors import InputError, explain
+
+
+def require_one(name: str, value: Secret | None, file: Path | None) -> None:
+    """For `__post_init__`, where the settings are `name` and `name_file`."""
+    if (value is None) == (file is None):
+        raise SettingError(f"set either {name} or {name}_file")
+    if value is not None and not _usable(value):
+        raise SettingError("must be printable ASCII without spaces, and not empty", name)
+
+
+def read_secret(value: Secret | None, file: Path | None) -> Secret:
+    """The file is read when the secret is needed, so a config is valid before the file exists."""
+    if file is None:
+        return value or Secret()
+    try:
+        secret = Secret.parse(file.read_text("utf-8-sig", errors="replace"))
+    except OSError as error:
+        raise InputError(f"cannot read the secret in {explain(error)}") from None
+    if not _usable(secret):
+        raise InputError(f"{file} must hold one line of printable ASCII without spaces")
+    return secret
+
+
+def _usable(secret: str) -> bool:
+    return bool(secret) and all("!" <= character <= "~" for character in secret)

@@ -1,0 +1,1 @@
+"""Slurm and Kubernetes, for the receivers and the actuator."""
