@@ -1,0 +1,111 @@
+"""The `classify` processor."""
+
+import logging
+import math
+
+import msgspec
+from msgspec.structs import replace
+
+from gcm_otel.component import Processor
+from gcm_otel.events import RepairOutcome
+from gcm_otel.signals import SECOND, Batch, Event
+
+from .config import Config
+from .correlate import Correlator
+from .devices import kernel_names
+from .incident import Place, locate
+from .ledger import Ledger
+from .meters import METRICS
+from .resolution import Resolver
+from .rulebook import Match, Rulebook
+from .scrapes import Scrapes
+
+log = logging.getLogger(__name__)
+
+
+class ClassifyProcessor(Processor[Config]):
+    """Turns events and metrics into alerts, and those with an action into repair requests."""
+
+    offline = True
+    metrics = METRICS
+
+    def setup(self) -> None:
+        self._book = Rulebook(self.config)
+        self._ledger = Ledger(self.context, self._book, self.config.max_alerts)
+        self._correlator = Correlator(self._ledger, self.config.companion_window)
+        self._resolver = Resolver(self._ledger, self._book, self.config)
+        self._sources: dict[str, Scrapes] = {}
+        self._booted_ns = self.node.booted_ns
+        self._swept_ns: int | None = None
+        self._once = False
+        self._listed: set[str] | None = None
+
+    async def once(self) -> None:
+        self._once = True
+
+    def process(self, batch: Batch) -> None:
+        now = self._ledger.now = batch.time_ns
+        # Setting the clock back must not stretch the grace for hours.
+        self._booted_ns = min(self._booted_ns, now)
+        self._listed = None  # Mounts change, and faults that need them are rare.
+        if self._swept_ns is None:
+            self._resolver.review_stored(self.node.boot_id)
+        is_tick = not batch.series and not batch.events
+        if is_tick or self._swept_ns is None or abs(now - self._swept_ns) >= SECOND:
+            self._swept_ns = now
+            self._resolver.sweep(send_all=self._once)
+        for event in batch.events:
+            if event.name == RepairOutcome.event_name:
+                self._outcome(event)
+            for match in self._book.for_event(event):
+                self._event(match, event)
+        if batch.series:
+            self._scrapes(batch.source).read(batch, self._in_grace(now), self._once)
+        if self._resolver.awaiting:
+            self._resolver.settle_repairs()
+        batch.events += self._ledger.flush()
+
+    def observe(self, batch: Batch) -> None:
+        self._ledger.meters.record(batch, self._ledger.alerts.values())
+
+    async def close(self) -> None:
+        for scrapes in self._sources.values():
+            scrapes.store()
+
+    def _scrapes(self, source: str) -> Scrapes:
+        if source not in self._sources:
+            self._sources[source] = Scrapes(
+                source, self.context, self._book, self._ledger, self._correlator
+            )
+        return self._sources[source]
+
+    def _in_grace(self, time_ns: int) -> bool:
+        return self._booted_ns > 0 and time_ns - self._booted_ns < self.config.boot_grace * SECOND
+
+    def _event(self, match: Match, event: Event) -> None:
+        rule = match.rule
+        if rule.message and not rule.message.compiled.search(event.body):
+            return
+        if rule.boot_grace and self._in_grace(self._ledger.now):
+            return
+        place = locate(rule, event.attributes, self.node.name)
+        if rule.listed_devices_only and not self._is_listed(place):
+            match = match._replace(verdict=replace(match.verdict, action=None))
+        self._correlator.event(match, place, event)
+
+    def _is_listed(self, place: Place) -> bool:
+        if self._listed is None:
+            self._listed = kernel_names(self.node.root, self.config.reprovision_devices)
+        return place.node == self.node.name and place.device in self._listed
+
+    def _outcome(self, event: Event) -> None:
+        try:
+            outcome = RepairOutcome.read(event)
+            if not math.isfinite(outcome.age):
+                raise ValueError("its age is not a number")
+        except (msgspec.ValidationError, ValueError) as error:
+            log.warning("%s: ignoring a repair outcome: %s", self.status.label, error)
+            return
+        for key in self._resolver.outcome(outcome, event.time_ns):
+            if watch := self._scrapes(key.partition("|")[0]).watches.get(key):
+                watch.restart()

@@ -1,0 +1,159 @@
+"""Writes an incident's alert, and the events that tell of it."""
+
+from typing import Any
+
+from gcm_otel.conventions import HW_ID, HW_TYPE
+from gcm_otel.events import Alert, RepairRequest
+from gcm_otel.signals import Event, Severity
+
+from .incident import Finding, Incident, bounded
+from .rulebook import Rulebook
+from .rules import FIELD, Rule
+
+_RETIRED = Rule(summary="An alert whose rule is gone", event="")
+
+
+def alert_of(incident: Incident, book: Rulebook) -> Alert:
+    def standing(finding: Finding) -> tuple[Any, ...]:
+        # The order of arrival has no part in it. Among equals, the earlier rule speaks.
+        gravity = finding.gravity
+        rank = book.rank.get(finding.rule, len(book.rank))
+        is_cause = not finding.verdict.companion
+        return finding.live and gravity > 0, gravity, is_cause, -rank, -(finding.code or 0)
+
+    findings = sorted(incident.findings, key=standing, reverse=True)
+    lead, counted = findings[0], incident.cause or findings[0]
+    rule = book.rules.get(lead.rule, _RETIRED)
+    count = sum(f.count for f in findings if (f.rule, f.code) == (counted.rule, counted.code)) or 1
+    degraded = lead.verdict.degraded
+    return Alert(
+        alert=lead.rule,
+        node=incident.node,
+        pci=incident.pci,
+        class_="actionable" if lead.action else "observed",
+        degraded=degraded,
+        action=lead.action,
+        count=count,
+        summary=rule.summary,
+        description=_describe(rule, lead, incident, count),
+        evidence=_evidence(incident, findings, book),
+        id=incident.id,
+        device=incident.device,
+        xid=lead.code if rule.codes == "xids" else None,
+        route="repair" if lead.action else "support" if degraded else "job",
+        needs_load=rule.needs_load,
+        job=next((finding.job for finding in findings if finding.job), {}),
+        boot_id=incident.boot_id,
+        opened_ns=incident.opened_ns or 0,
+        updated_ns=incident.updated_ns,
+    )
+
+
+def _describe(rule: Rule, lead: Finding, incident: Incident, count: int) -> str:
+    fields = {
+        "node": incident.node,
+        "device": incident.device or incident.pci,
+        "pci": incident.pci,
+        "count": count,
+        "code": lead.code,
+        "for": rule.held_for,
+        **lead.facts,
+    }
+
+    def fill(match: Any) -> str:
+        value = fields.get(match[1])
+        return "unknown" if value is None else str(value)
+
+    # A field may be a sentence of its own, with its full stop.
+    text = FIELD.sub(fill, rule.description or rule.summary).replace(".. ", ". ")
+    text = text[:-1] if text.endswith("..") else text
+    return f"{text} Its repair was dismissed, and the fault persists." if lead.dismissed else text
+
+
+def _evidence(incident: Incident, findings: list[Finding], book: Rulebook) -> dict[str, Any]:
+    """The leading finding's facts at the top, each code in its list, and the rest as signals."""
+    lead = findings[0]
+    evidence: dict[str, Any] = {}
+    for finding in findings:
+        codes = book.rules.get(finding.rule, _RETIRED).codes
+        facts = {k: v for k, v in finding.facts.items() if k != "message"}
+        if codes and finding.code is not None:
+            listed = evidence.setdefault(codes, [])
+            if same := [entry for entry in listed if entry["code"] == finding.code]:
+                same[0]["count"] += finding.count
+            else:
+                listed.append(
+                    {"code": finding.code, "mnemonic": None, "count": finding.count, **facts}
+                )
+        elif finding is lead:
+            evidence.update(facts)
+        else:
+            evidence.setdefault("signals", []).append({"alert": finding.rule, **facts})
+    evidence["check"] = lead.rule
+    if incident.hw_type == "gpu" and incident.device not in (None, incident.pci):
+        evidence["uuid"] = incident.device
+    if lead.dismissed:
+        evidence["dismissed"] = True
+    if incident.lines:
+        evidence["lines"] = incident.lines.copy()
+    return evidence
+
+
+def threshold_facts(rule: Rule, value: float) -> dict[str, Any]:
+    threshold = rule.threshold
+    facts = {
+        "metric": rule.metric,
+        "value": bounded(value),
+        "threshold": [*map(bounded, threshold)]
+        if isinstance(threshold, list)
+        else bounded(threshold),
+    }
+    return facts | {"window": str(rule.window)} if rule.window else facts
+
+
+def alert_event(alert: Alert, incident: Incident, now: int) -> Event:
+    severity = Severity.ERROR if alert.action else Severity.WARN
+    body = alert.description
+    if alert.state == "resolved":
+        severity, body = Severity.INFO, f"Resolved ({alert.resolution}): {body}"
+    return alert.event(
+        body,
+        now,
+        severity if alert.degraded else Severity.INFO,
+        event_id=f"{alert.id}:{alert.state}",
+        attributes=_attributes(alert, incident),
+    )
+
+
+def request_event(alert: Alert, incident: Incident, hardware_id: str | None, now: int) -> Event:
+    assert alert.action is not None
+    request = RepairRequest(
+        request_id=f"{alert.id}:{alert.action}",
+        alert_id=alert.id,
+        alert=alert.alert,
+        node=alert.node,
+        action=alert.action,
+        summary=alert.summary,
+        description=alert.description,
+        evidence=alert.evidence,
+        pci=alert.pci,
+        device=alert.device,
+        xid=alert.xid,
+        needs_load=alert.needs_load,
+        job=alert.job,
+        boot_id=alert.boot_id,
+        hardware_id=hardware_id,
+    )
+    return request.event(
+        f"Asking to {alert.action} {alert.node}: {alert.description}",
+        now,
+        Severity.ERROR,
+        event_id=request.request_id,
+        attributes=_attributes(alert, incident),
+    )
+
+
+def _attributes(alert: Alert, incident: Incident) -> dict[str, str]:
+    if incident.hw_type and incident.device:
+        return {HW_ID: incident.device, HW_TYPE: incident.hw_type, **alert.job}
+    return alert.job

@@ -1,0 +1,229 @@
+"""Runs the rules over one source's scrapes.
+
+Rules are bound to positions once per layout. After that a scrape costs one comparison of the
+watched values, and work only for those that changed or whose condition is under way.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from gcm_otel.component import Context
+from gcm_otel.conventions import GPU_INSTANCE, HW_TYPE, JOB_PREFIXES
+from gcm_otel.signals import SECOND, Batch, Series
+
+from .correlate import Correlator
+from .incident import Place, bounded, facts_of, job_of, locate
+from .ledger import Ledger
+from .render import threshold_facts
+from .rulebook import Match, Rulebook
+from .rules import Reading, Where, holds
+from .watch import Watch
+
+_MIN_GAP = 60.0
+_STORE_EVERY = 60 * SECOND
+_FORGET_AFTER = 600 * SECOND
+
+
+class _Stored(msgspec.Struct):
+    boot_id: str = ""
+    watches: dict[str, Watch] = {}
+
+
+@dataclass(slots=True)
+class _Binding:
+    key: str
+    match: Match
+    place: Place
+    watch: Watch
+    index: int
+    divisor: int | None
+    readings: list[tuple[str, Reading, list[int]]]
+    facts: dict[str, Any]
+    job: dict[str, str]
+
+
+class Scrapes:
+    def __init__(
+        self, source: str, context: Context, book: Rulebook, ledger: Ledger, correlator: Correlator
+    ) -> None:
+        self._source, self._context, self._book = source, context, book
+        self._ledger, self._correlator = ledger, correlator
+        stored = context.state.load(_Stored, f"watches:{source}") or _Stored()
+        self.watches = stored.watches if stored.boot_id == context.node.boot_id else {}
+        self._layout: list[Series] = []
+        self._bindings: list[_Binding] = []
+        self._indexes: list[int] = []
+        self._values: list[float] = []
+        self._busy: set[int] = set()
+        """The bindings that must be read even if their value is the same."""
+        self._last_ns = self._stored_ns = self._started_ns = ledger.now
+        self._unstored = False
+
+    def read(self, batch: Batch, in_grace: bool, once: bool) -> None:
+        now, values = batch.time_ns, batch.values
+        max_gap = max(_MIN_GAP, 3 * batch.interval)
+        rebind = batch.series != self._layout
+        if rebind or not 0 <= now - self._last_ns <= max_gap * SECOND:
+            self._catch_up()
+            if rebind:
+                self._bind(batch.series)
+            self._busy = set(range(len(self._bindings)))
+            self._values = []
+        watched = [values[index] for index in self._indexes]
+        due = self._busy
+        if self._values and watched != self._values:
+            pairs = enumerate(zip(watched, self._values, strict=True))
+            due = due | {at % len(self._bindings) for at, (new, old) in pairs if new != old}
+        for position in sorted(due):
+            binding = self._bindings[position]
+            if position not in self._busy:
+                binding.watch.seen_ns = self._last_ns
+            if self._evaluate(binding, batch, max_gap, in_grace, once):
+                self._busy.add(position)
+            else:
+                self._busy.discard(position)
+        self._values, self._last_ns = watched, now
+        if self._unstored and abs(now - self._stored_ns) >= _STORE_EVERY:
+            self.store()
+
+    def store(self) -> None:
+        self._catch_up()
+        worthwhile = {k: w for k, w in self.watches.items() if w.met or w.total is not None}
+        key = f"watches:{self._source}"
+        if worthwhile:
+            self._context.state.save(_Stored(self._context.node.boot_id, worthwhile), key)
+        else:
+            self._context.state.delete(key)
+        self._stored_ns, self._unstored = self._last_ns, False
+
+    def _catch_up(self) -> None:
+        """A watch that was skipped saw the last scrape all the same."""
+        for position, binding in enumerate(self._bindings):
+            if position not in self._busy:
+                binding.watch.seen_ns = self._last_ns
+
+    def _evaluate(
+        self, binding: _Binding, batch: Batch, max_gap: float, in_grace: bool, once: bool
+    ) -> bool:
+        """True if the next scrape can change the outcome even with the same value."""
+        rule, watch, now = binding.match.rule, binding.watch, batch.time_ns
+        value = batch.values[binding.index]
+        if binding.divisor is not None:
+            divisor = batch.values[binding.divisor]
+            value = value / divisor if divisor else math.nan
+        excused = in_grace and bool(rule.boot_grace)
+        if excused and rule.window:
+            watch.restart()  # Links come and go while a node boots.
+        was = (watch.met, watch.total)
+        measured = watch.read(rule, value, now, max_gap)
+        self._unstored |= was != (watch.met, watch.total)
+        held = binding.key in self._ledger.holding
+        if measured is None:
+            idle = watch.total == value and rule.above is not None and not rule.met_by(0)
+            return held or excused or bool(watch.steps) or not idle
+        if watch.met:
+            self._gather(binding, batch.values)
+            confirmed = once or watch.readings >= (rule.confirm or 1)
+            if held or (confirmed and not excused and watch.lasted(rule.held_for, now)):
+                facts = threshold_facts(rule, measured) | binding.facts | watch.gathered
+                self._correlator.hold(binding.key, binding.match, binding.place, facts, binding.job)
+            return True
+        if held and not watch.lasted(rule.clear_for, now):
+            return True
+        watch.gathered = {}
+        if held:
+            self._correlator.release(binding.key)
+        return self._outlast_others(binding) or bool(watch.steps)
+
+    def _outlast_others(self, binding: _Binding) -> bool:
+        """This source sees no fault: let go of one that another saw, if that fell silent."""
+        series = binding.key.partition("|")[2]
+        waiting = False
+        for incident in self._ledger.at(binding.place.node, binding.place.subject).copy():
+            for finding in incident.findings:
+                for holder in [h for h in finding.holders if h.partition("|")[2] == series]:
+                    if self._ledger.now - max(finding.seen_ns, self._started_ns) < _FORGET_AFTER:
+                        waiting = True
+                    else:
+                        self._correlator.release(holder)
+        return waiting
+
+    def _gather(self, binding: _Binding, values: Sequence[float]) -> None:
+        gathered = binding.watch.gathered
+        if not gathered and binding.key in self._ledger.holding:  # The agent was killed.
+            facts = self._correlator.held_by(binding.key).facts
+            gathered.update({name: facts[name] for name, _, _ in binding.readings if name in facts})
+        for name, reading, indexes in binding.readings:
+            seen = [values[index] for index in indexes if math.isfinite(values[index])]
+            if not seen:
+                continue
+            if reading.keep == "count":
+                gathered[name] = gathered.get(name, 0) + any(seen)
+            elif reading.keep == "last":
+                gathered[name] = bounded(float(max(seen)))
+            else:
+                pick = max if reading.keep == "max" else min
+                gathered[name] = bounded(float(pick([*seen, gathered.get(name, seen[0])])))
+
+    def _bind(self, layout: list[Series]) -> None:
+        node = self._context.node.name
+        positions: dict[str, list[int]] = {}
+        for index, series in enumerate(layout):
+            positions.setdefault(series.metric.name, []).append(index)
+        located: dict[tuple[str, str], dict[tuple[str, str], list[int]]] = {}
+
+        def beside(match: Match, place: Place, metric: str, where: Where) -> list[int]:
+            if (match.name, metric) not in located:
+                found = located[match.name, metric] = {}
+                for index in positions.get(metric, ()):
+                    other = locate(match.rule, layout[index].attributes, node)
+                    found.setdefault((other.node, other.subject), []).append(index)
+            indexes = located[match.name, metric].get((place.node, place.subject), [])
+            return [index for index in indexes if holds(where, layout[index].attributes)]
+
+        bindings: dict[str, _Binding] = {}
+        for index, series in enumerate(layout):
+            for match in self._book.for_metric(series.metric.name, series.attributes):
+                rule, place = match.rule, locate(match.rule, series.attributes, node)
+                key = f"{self._source}|{match.name}|{place.node}|{place.subject}|{_rest(series)}"
+                divisors = beside(match, place, rule.relative_to, {}) if rule.relative_to else []
+                if key in bindings or (rule.relative_to and not divisors):
+                    continue
+                readings = [
+                    (name, reading, beside(match, place, reading.metric, reading.where))
+                    for name, reading in rule.evidence.items()
+                    if isinstance(reading, Reading)
+                ]
+                bindings[key] = _Binding(
+                    key,
+                    match,
+                    place,
+                    self.watches.setdefault(key, Watch()),
+                    index,
+                    divisors[0] if divisors else None,
+                    readings,
+                    facts_of(rule, series.attributes),
+                    job_of(series.attributes),
+                )
+        self.watches = {
+            key: watch
+            for key, watch in self.watches.items()
+            if key in bindings or abs(self._ledger.now - (watch.seen_ns or 0)) < _FORGET_AFTER
+        }
+        self._layout, self._bindings = layout.copy(), list(bindings.values())
+        self._indexes = [binding.index for binding in self._bindings]
+        self._indexes += [b.index if b.divisor is None else b.divisor for b in self._bindings]
+
+
+def _rest(series: Series) -> str:
+    """What tells the series from others of its metric and device, less what comes and goes."""
+    attributes = series.attributes
+    keys = [key for key in sorted(attributes) if not key.startswith(JOB_PREFIXES)]
+    if attributes.get(HW_TYPE) is not None:
+        # A device's model, index or owner may be learned later.
+        keys = [key for key in keys if key in series.metric.labels or key == GPU_INSTANCE]
+    return ",".join(f"{key}={attributes[key]}" for key in keys)
