@@ -11,7 +11,7 @@ from gcm_otel.text import printable
 
 SCOPE = InstrumentationScope(name="gcm-otel", version=__version__)
 USER_AGENT = f"gcm-otel/{__version__}"
-INT64 = range(-(2**63), 2**63)
+MAX_RESPONSE = 4 * 1024 * 1024
 # Parsers stop at 100 nested messages, and each level of a mapping takes three.
 MAX_DEPTH = 24
 
@@ -37,7 +37,7 @@ def set_value(target: AnyValue, value: Any, depth: int = 0) -> None:
     elif isinstance(value, bool):
         target.bool_value = value
     elif isinstance(value, int):
-        if INT64.start <= value < INT64.stop:
+        if -(2**63) <= value < 2**63:
             target.int_value = value
         else:  # Python refuses to write a very long number in decimal.
             target.string_value = str(value) if value.bit_length() < 2000 else hex(value)

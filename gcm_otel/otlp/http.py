@@ -14,14 +14,13 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 from google.protobuf.message import DecodeError
-from google.rpc.status_pb2 import Status
+from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 
 from gcm_otel.config.tls import ClientTls
 from gcm_otel.errors import RetryLater
-from gcm_otel.otlp.common import USER_AGENT, quote, secrets_in
+from gcm_otel.otlp.common import MAX_RESPONSE, USER_AGENT, quote, secrets_in
 
 PROTOBUF = "application/x-protobuf"
-MAX_RESPONSE = 4 * 1024 * 1024
 RETRYABLE = frozenset({429, 502, 503, 504})
 """The only statuses after which OTLP allows the same data to be sent again."""
 

@@ -1,0 +1,68 @@
+"""A /metrics page for Prometheus to scrape."""
+
+import asyncio
+import os
+import socket
+import time
+
+from aiohttp import web
+
+from gcm_otel.component import Exporter, ExporterConfig
+from gcm_otel.config import Address
+from gcm_otel.config.tls import ServerTls
+from gcm_otel.errors import ComponentError
+from gcm_otel.signals import Batch, Event
+
+from .page import CONTENT_TYPE, Page
+
+
+class Config(ExporterConfig, kw_only=True):
+    listen: Address = Address("127.0.0.1", 9469)
+    """Where /metrics is served. For a Prometheus on another machine, write `0.0.0.0:9469`."""
+    tls: ServerTls | None = None
+    """Serve HTTPS."""
+
+
+class PrometheusExporter(Exporter[Config]):
+    """Serves the latest metrics on /metrics, under the names that OTLP gives them in Prometheus."""
+
+    def setup(self) -> None:
+        self._page = Page(self.node.resource())
+        self._tls = self.config.tls.context() if self.config.tls else None
+
+    def wants(self, event: Event) -> bool:
+        return False
+
+    async def export_metrics(self, batch: Batch) -> None:
+        self._page.update(batch, time.monotonic())
+
+    async def run(self) -> None:
+        app = web.Application()
+        app.add_routes([web.get("/metrics", self._metrics), web.get("/", self._index)])
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
+        await runner.setup()
+        try:
+            await self._listen(runner)
+            self.status.ok()
+            await asyncio.Event().wait()
+        finally:
+            await runner.cleanup()
+
+    async def _listen(self, runner: web.AppRunner) -> None:
+        address = self.config.listen
+        try:
+            await web.TCPSite(runner, address.host, address.port, ssl_context=self._tls).start()
+        except OSError as error:
+            plain = error.errno and not isinstance(error, socket.gaierror)
+            cause = os.strerror(error.errno or 0) if plain else error.strerror or str(error)
+            raise ComponentError(f"cannot listen on {address}: {cause.lower()}") from None
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        body = self._page.render(time.monotonic())
+        response = web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+        if "gzip" in request.headers.get("Accept-Encoding", ""):
+            response.enable_compression(web.ContentCoding.gzip)
+        return response
+
+    async def _index(self, request: web.Request) -> web.Response:
+        return web.Response(text="gcm-otel: the metrics are at /metrics\n")

@@ -1,0 +1,185 @@
+"""Where each signal goes: the config first, then the standard `OTEL_EXPORTER_OTLP_*` variables."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+from urllib.parse import SplitResult, unquote, urlsplit
+
+import msgspec
+
+from gcm_otel.component import ExporterConfig
+from gcm_otel.config import Duration, Secret, SettingError
+from gcm_otel.config.tls import ClientTls
+
+Signal = Literal["metrics", "logs"]
+
+_PREFIX = "OTEL_EXPORTER_OTLP_"
+_TLS_VARIABLES = {
+    "ca_file": "CERTIFICATE",
+    "cert_file": "CLIENT_CERTIFICATE",
+    "key_file": "CLIENT_KEY",
+}
+
+
+def _default_timeout() -> Duration:
+    text = os.environ.get(f"{_PREFIX}TIMEOUT", "").strip() or "10000"
+    if not re.fullmatch(r"[1-9][0-9]{0,9}", text):
+        raise SettingError(f'{_PREFIX}TIMEOUT: expected milliseconds, like 5000, not "{text}"')
+    return Duration(int(text) / 1000)
+
+
+class OtlpTls(ClientTls, kw_only=True):
+    insecure: bool | None = None
+    """Use no TLS for a gRPC endpoint that is written without a scheme."""
+
+
+class OtlpConfig(ExporterConfig, kw_only=True):
+    endpoint: str | None = None
+    """The server, as an http:// or https:// URL. Default: `OTEL_EXPORTER_OTLP_ENDPOINT`, else
+    localhost, on port 4318 for HTTP and 4317 for gRPC."""
+    metrics_endpoint: str | None = None
+    """Where metrics go instead. No path is added to it."""
+    logs_endpoint: str | None = None
+    """Where events go instead. No path is added to it."""
+    metrics: bool = True
+    """Whether to send metrics."""
+    logs: bool = True
+    """Whether to send events, as log records. Prometheus and VictoriaMetrics take none."""
+    headers: dict[str, Secret] = {}
+    """Sent with each request. Their values are never logged."""
+    compression: Literal["gzip", "none"] | None = None
+    """Default: `OTEL_EXPORTER_OTLP_COMPRESSION`, else gzip."""
+    tls: OtlpTls = msgspec.field(default_factory=OtlpTls)
+    """Certificates for an https:// endpoint."""
+    timeout: Duration = msgspec.field(default_factory=_default_timeout)
+    """How long one attempt to send may take. `OTEL_EXPORTER_OTLP_TIMEOUT` sets the default."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.metrics or self.logs):
+            raise SettingError("metrics and logs are both off, so nothing would be sent", "logs")
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """A value and where it was set, so that an error can point there."""
+
+    value: str
+    key: tuple[str, ...] = ()
+    variable: str = ""
+
+    def error(self, message: str) -> SettingError:
+        return SettingError(f"{self.variable}: {message}" if self.variable else message, *self.key)
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    url: SplitResult
+    exact: bool
+    """Whether the URL was given for this signal alone, and so takes no further path."""
+    headers: dict[str, Secret]
+    compress: bool
+    tls: ClientTls | None
+    """None where the connection is plain."""
+
+
+def route(config: OtlpConfig, signal: Signal, default: str, bare_hosts: bool) -> Route:
+    """Raises `SettingError`. With `bare_hosts`, an endpoint may be `host:port` alone."""
+    own = f"{signal}_endpoint"
+    endpoint = (
+        _setting(config, own)
+        or _setting(config, "endpoint")
+        or _variable(signal, "ENDPOINT")
+        or Choice(default)
+    )
+    text = endpoint.value
+    if bare_hosts and "://" not in text:
+        text = f"{'http' if _insecure(config, signal) else 'https'}://{text}"
+    url = _parse_url(text, endpoint)
+    headers = _headers(config, signal)
+    if url.username is not None and (bare_hosts or "authorization" in headers):
+        raise endpoint.error("take the user and password out of the URL, and use headers alone")
+    return Route(
+        url=url,
+        exact=endpoint.key == (own,) or signal.upper() in endpoint.variable,
+        headers=headers,
+        compress=_compress(config, signal),
+        tls=_tls(config, signal) if url.scheme == "https" else None,
+    )
+
+
+def _setting(config: OtlpConfig, key: str) -> Choice | None:
+    value = getattr(config, key)
+    return None if value is None else Choice(value, (key,))
+
+
+def _variable(signal: Signal, name: str) -> Choice | None:
+    for variable in (f"{_PREFIX}{signal.upper()}_{name}", _PREFIX + name):
+        if value := os.environ.get(variable, "").strip():
+            return Choice(value, variable=variable)
+    return None
+
+
+def _parse_url(text: str, endpoint: Choice) -> SplitResult:
+    # The text is not repeated in the message, since it may hold a password.
+    try:
+        url = urlsplit(text)
+        host = (url.hostname or "").encode("idna")
+        if url.scheme in ("http", "https") and host and url.port != 0 and " " not in text:
+            return url
+    except ValueError:
+        pass
+    raise endpoint.error("expected a URL like http://HOST:PORT or https://HOST:PORT")
+
+
+def _insecure(config: OtlpConfig, signal: Signal) -> bool:
+    if config.tls.insecure is not None:
+        return config.tls.insecure
+    choice = _variable(signal, "INSECURE")
+    return choice is not None and choice.value.lower() == "true"
+
+
+def _compress(config: OtlpConfig, signal: Signal) -> bool:
+    choice = _setting(config, "compression") or _variable(signal, "COMPRESSION") or Choice("gzip")
+    if choice.value.lower() not in ("gzip", "none"):
+        raise choice.error(f'expected gzip or none, not "{choice.value}"')
+    return choice.value.lower() == "gzip"
+
+
+def _headers(config: OtlpConfig, signal: Signal) -> dict[str, Secret]:
+    chosen: dict[str, Choice] = {}
+    if listed := _variable(signal, "HEADERS"):
+        for pair in filter(str.strip, listed.value.split(",")):
+            name, equals, value = pair.partition("=")
+            if not equals:
+                raise listed.error("expected name=value pairs, separated by commas")
+            chosen[name.strip().lower()] = Choice(unquote(value.strip()), variable=listed.variable)
+    for name, value in config.headers.items():
+        chosen[name.lower()] = Choice(value, ("headers", name))
+    for name, choice in chosen.items():
+        # What both HTTP and gRPC can carry. Neither part is shown: a typo can put a token in each.
+        if not re.fullmatch(r"[a-z0-9_.-]+", name):
+            raise choice.error("a header's name takes only letters, digits and - _ .")
+        if not (choice.value.isascii() and choice.value.isprintable()):
+            raise choice.error("a header's value takes only printable ASCII, on one line")
+    return {name: Secret(choice.value) for name, choice in chosen.items()}
+
+
+def _tls(config: OtlpConfig, signal: Signal) -> ClientTls:
+    files: dict[str, Path | None] = {key: getattr(config.tls, key) for key in _TLS_VARIABLES}
+    inherited: dict[str | int, Choice] = {}
+    for key, name in _TLS_VARIABLES.items():
+        # The config's certificate is never paired with the environment's key.
+        configured = config.tls.ca_file if key == "ca_file" else config.tls.cert_file
+        if not configured and (choice := _variable(signal, name)):
+            files[key], inherited[key] = Path(choice.value), choice
+    try:
+        tls = ClientTls(insecure_skip_verify=config.tls.insecure_skip_verify, **files)
+        tls.context()
+    except SettingError as error:
+        if choice := inherited.get(error.path[-1]):
+            raise choice.error(str(error)) from None
+        raise
+    return tls
