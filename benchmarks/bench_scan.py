@@ -1,0 +1,98 @@
+"""`gcm-otel scan` against grep, each as a whole process, and its memory as the log grows."""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.harness import Row
+
+LINES = 1_000_000
+ROUNDS = 5
+GREP_LITERALS = (
+    *("NVRM", "SXid", "XFS (", "EXT4-fs", "blocked for"),
+    *("mlx5_core", "AER:", "mce:", "EDAC", "read-only"),
+)
+ORDINARY = (
+    "IPv6: ADDRCONF(NETDEV_CHANGE): cali{n:011x}: link becomes ready",
+    "nvidia-nvswitch{gpu}: open (major=510)",
+    "cni0: port {gpu}(veth{n:08x}) entered forwarding state",
+    "device veth{n:08x} left promiscuous mode",
+    "eth0: renamed from tmp{n:05x}",
+    "perf: interrupt took too long ({n} > 2500), lowering kernel.perf_event_max_sample_rate",
+    'audit: type=1400 audit(1740327858.{n}:77): apparmor="STATUS" name="cri-containerd" pid={n}',
+    "python3[{n}]: segfault at 0 ip 00007f3a{n:08x} sp 00007ffd1c0e error 4 in libc.so.6",
+    "TCP: request_sock_TCP: Possible SYN flooding on port {n}. Sending cookies.",
+    "Lustre: scratch-OST{n:04x}-osc: Connection restored to 10.0.{gpu}.1@o2ib",
+)
+XIDS = (
+    "13, pid={n}, name=python3, Graphics Exception: ESR 0x57c730=0x{n:x} 0x57c734=0x24",
+    "31, pid={n}, name=python3, Ch 00000008, intr 00000000. MMU Fault: ENGINE GRAPHICS @ 0x{n:x}",
+    "43, pid={n}, name=pt_main_thread, Ch 00000008",
+    "45, pid={n}, name=python3, Ch 0000000a",
+    "119, pid={n}, name=nvidia-smi, Timeout after 6s of waiting for RPC response from GPU4 GSP!",
+)
+
+
+def write_log(path: Path, lines: int, xid_every: int) -> None:
+    chance = random.Random(0)
+    with path.open("w") as log:
+        for line in range(lines):
+            template = chance.choice(ORDINARY)
+            if line % xid_every == 0:
+                template = "NVRM: Xid (PCI:0000:{gpu}b:00): " + chance.choice(XIDS)
+            message = template.format(n=chance.randrange(4_000_000), gpu=chance.randrange(8))
+            second = line // 20
+            clock = f"{second // 3600 % 24:02}:{second // 60 % 60:02}:{second % 60:02}"
+            log.write(f"Feb 23 {clock} n001 kernel: [{line / 20:12.6f}] {message}\n")
+
+
+def run(command: list[str], expected: int) -> tuple[float, float]:
+    """Wall seconds and peak MiB. Output goes to a file: grep stops early on /dev/null."""
+    with tempfile.TemporaryFile() as output:
+        started = time.perf_counter()
+        child = subprocess.Popen(command, stdout=output)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - started
+    child.returncode = os.waitstatus_to_exitcode(status)
+    if child.returncode != expected:
+        raise RuntimeError(f"{command[:4]} exited {child.returncode}, not {expected}")
+    return seconds, usage.ru_maxrss / 1024
+
+
+def measure() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "kern.log")
+        scan = [sys.executable, "-m", "gcm_otel", "scan", str(log)]
+        grep = ["grep", "-cF", *(f"-e{literal}" for literal in GREP_LITERALS), str(log)]
+        write_log(log, LINES, xid_every=100)
+        # In turns, so that a busy moment hits both.
+        rounds = [(run(scan, 2), run(grep, 0)) for _ in range(ROUNDS)]
+        ours, memory = min(scanned for scanned, _ in rounds)
+        baseline, _ = min(grepped for _, grepped in rounds)
+        yield Row(
+            "Scan 1M lines, 1% Xids",
+            f"{ours:.2f} s",
+            f"grep -cF {baseline:.2f} s",
+            f"{ours / baseline:.1f}x",
+            "at most 5x",
+            ours <= 5 * baseline,
+        )
+        for work, lines, xid_every in (
+            ("Peak memory, 4M lines", 4 * LINES, 100),
+            ("Peak memory, 1M Xids", LINES, 1),
+        ):
+            write_log(log, lines, xid_every)
+            seconds, peak = run(scan, 2)
+            yield Row(
+                work,
+                f"{peak:.0f} MiB (in {seconds:.1f} s)",
+                f"1M lines {memory:.0f} MiB",
+                f"{peak / memory:.2f}x",
+                "at most 1.2x",
+                peak <= 1.2 * memory,
+            )

@@ -1,0 +1,78 @@
+"""Folds repeats of a fault into one event with a count, before any event is built."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from gcm_otel.events import KernelFault
+from gcm_otel.kernel.messages import DECIDED_BY_DETAIL
+from gcm_otel.kernel.reader import Sighting
+from gcm_otel.signals import Event, Severity
+
+MAX_VARIANTS = 16
+"""How many processes, or wordings, of one fault get an event of their own in one fold."""
+
+_NUMBERS = re.compile(r"\b(?:0x)?[0-9a-f]*\d[0-9a-f]*\b")
+
+
+@dataclass(slots=True)
+class _Repeats:
+    first: Sighting
+    fault: KernelFault
+    count: int = 0
+
+
+class Fold:
+    """Faults in the order of their first occurrence."""
+
+    def __init__(self) -> None:
+        self._repeats: dict[tuple[object, ...], _Repeats] = {}
+        self._variants: Counter[object] = Counter()
+
+    def __len__(self) -> int:
+        return len(self._repeats)
+
+    def add(self, sighting: Sighting, fault: KernelFault) -> None:
+        xid = fault.kind == "xid"
+        verdict = fault.detail
+        if xid and verdict and fault.code not in DECIDED_BY_DETAIL:
+            verdict = verdict.partition(" caused by previous ")[2]
+        same = (
+            fault.kind,
+            fault.code,
+            fault.pci,
+            fault.device,
+            fault.gpu_instance,
+            fault.compute_instance,
+            fault.continuation,
+            verdict,
+        )
+        key: tuple[object, ...] = (same, fault.pid if xid else sighting.message)
+        repeats = self._repeats.get(key)
+        if repeats is None:
+            self._variants[same] += 1
+            crowded = self._variants[same] > MAX_VARIANTS
+            if crowded:
+                key = (same, None if xid else _NUMBERS.sub("", sighting.message))
+                repeats = self._repeats.get(key)
+            if repeats is None:
+                if crowded:  # It stands for many processes, so it must blame none.
+                    process = None if xid else fault.process
+                    fault = msgspec.structs.replace(fault, pid=None, process=process)
+                repeats = self._repeats[key] = _Repeats(sighting, fault)
+        repeats.count += fault.count
+
+    def drain(self, place: Callable[[Sighting], tuple[str, int]]) -> list[Event]:
+        """Build the events and start afresh. `place` gives a first occurrence its id and time."""
+        events = []
+        for repeats in self._repeats.values():
+            event_id, time_ns = place(repeats.first)
+            fault = msgspec.structs.replace(repeats.fault, count=repeats.count)
+            body = repeats.first.message
+            events.append(fault.event(body, time_ns, Severity.ERROR, event_id=event_id))
+        self._repeats.clear()
+        self._variants.clear()
+        return events

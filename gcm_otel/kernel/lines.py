@@ -1,0 +1,98 @@
+"""Cuts a stream of bytes into whole lines, and finds the few that are worth parsing."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+MAX_LINE = 64 * 1024
+"""Longer lines are skipped. The kernel's own records end at 8 KiB."""
+BLOCK = 256 * 1024
+"""How much to read at once: small enough to stay in the CPU's cache for every search."""
+
+_NULS = re.compile(rb"\0+")
+_COLOUR = re.compile(rb"\x1b(?:\[[0-9;:]*[A-Za-z]|\(B)")
+
+
+@dataclass(slots=True)
+class Tally:
+    lines: int = 0
+    skipped: Counter[str] = field(default_factory=Counter)
+    """By reason: `too_long`, `binary`, `malformed`, `untrusted` or `earlier_boot`."""
+
+
+class LineSplitter:
+    """Holds back the end of a block until its line is whole."""
+
+    def __init__(self, tally: Tally, offset: int = 0) -> None:
+        self.offset = offset
+        """The position of the first byte that has not been handed out or skipped."""
+        self.partial = b""
+        self._tally = tally
+        self._overlong = False
+
+    def feed(self, block: bytes) -> tuple[int, bytes]:
+        """The lines that are now whole, and their position. Skipped bytes keep their room."""
+        self._tally.lines += block.count(b"\n")
+        if b"\0" in block:
+            # A crash or a truncation leaves NULs, with the next real line right behind them.
+            self._tally.skipped["binary"] += len(_NULS.findall(block))
+            block = block.replace(b"\0", b"\n")
+        if self._overlong:
+            rest = block.find(b"\n") + 1
+            self._overlong = not rest
+            self.offset += rest or len(block)
+            block = block[rest:] if rest else b""
+        data, start = self.partial + block, self.offset
+        end = data.rfind(b"\n") + 1
+        self.partial = data[end:]
+        self.offset += end
+        if len(self.partial) > MAX_LINE:
+            self._tally.skipped["too_long"] += 1
+            self.offset += len(self.partial)
+            self.partial, self._overlong = b"", True
+        return start, self._blank_long_lines(data[:end])
+
+    def unfinished(self) -> tuple[int, bytes]:
+        """The last line of a log that ends without a newline."""
+        self._tally.lines += bool(self.partial)
+        return self.offset, self.partial and self.partial + b"\n"
+
+    def _blank_long_lines(self, lines: bytes) -> bytes:
+        at = 0
+        while len(lines) - at > MAX_LINE:
+            end = lines.rfind(b"\n", at, at + MAX_LINE + 1)
+            if end < 0:
+                end = lines.index(b"\n", at)
+                self._tally.skipped["too_long"] += 1
+                lines = lines[:at] + b" " * (end - at) + lines[end:]
+            at = end + 1
+        return lines
+
+
+def lines_with(literals: Sequence[bytes], lines: bytes) -> Iterator[tuple[int, bytes]]:
+    """Each whole line that holds one of the literals, without colours, and its position."""
+    if b"\x1b" not in lines:
+        for start, end in _spans(literals, lines):
+            yield start, lines[start:end]
+        return
+    # `grep --color` may cut a literal in two, so search without colours and count lines back.
+    plain, originals = _COLOUR.sub(b"", lines), lines.split(b"\n")
+    seen = number = position = 0
+    for start, end in _spans(literals, plain):
+        ahead = plain.count(b"\n", seen, start)
+        position += sum(map(len, originals[number : number + ahead])) + ahead
+        seen, number = start, number + ahead
+        yield position, plain[start:end]
+
+
+def _spans(literals: Sequence[bytes], lines: bytes) -> list[tuple[int, int]]:
+    # One `find` for each literal is several times quicker than one regular expression.
+    find, rfind = lines.find, lines.rfind
+    spans = {}
+    for literal in literals:
+        at = find(literal)
+        while at >= 0:
+            end = spans[rfind(b"\n", 0, at) + 1] = find(b"\n", at)
+            at = find(literal, end)
+    return sorted(spans.items())

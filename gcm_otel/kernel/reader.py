@@ -1,0 +1,179 @@
+"""Turns the lines of a log, in any format, into what the kernel said."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import msgspec
+
+from gcm_otel.events import KernelFault
+from gcm_otel.kernel import messages
+from gcm_otel.kernel.envelope import Envelope, JournalRecord, read_prefix
+from gcm_otel.kernel.lines import Tally, lines_with
+from gcm_otel.kernel.messages import Boot, Finding, Rule
+from gcm_otel.kernel.timestamps import wall_time_ns
+
+_JOURNAL = msgspec.json.Decoder(JournalRecord)
+_JOURNAL_LINE = re.compile(rb'(?:([\w.@-]+): |\x1e)?\s*(\{\s*")')
+_BYTE_ARRAYS = (b'"MESSAGE":[', b'"MESSAGE" : [', b'"MESSAGE": [')
+_BOOT_MARKS = (b"-- Boot ", b"-- Reboot --")
+_BOOT_MARK = re.compile(rb"(?:([\w.@-]+): )?-- (?:Boot [0-9a-f]{32}|Reboot) --\s*$")
+_NEWLINE = re.compile(r"(?:\n|\\x0a|#012)\s*")
+_BOM = b"\xef\xbb\xbf"
+_INNER_INDENT = b" " * 12
+"""dmesg and journalctl indent a message's further lines by the width of its prefix."""
+_INCIDENT_BYTES = 16 * 1024
+"""How far apart the lines of one incident may lie."""
+_MAX_REMEMBERED = 100_000
+
+
+class Sighting(msgspec.Struct, gc=False):
+    """A recognised message, and where it stood."""
+
+    finding: Finding
+    """A fault, a GPU that the driver named, or the start of a boot."""
+    message: str
+    host: str | None
+    offset: int
+    """The position of the line's first byte."""
+    prefix: bytes
+
+    def time_ns(self, now_ns: int) -> int | None:
+        """The time of day that the log gives, if it gives one."""
+        return wall_time_ns(self.prefix.decode(errors="replace"), now_ns)
+
+
+@dataclass(slots=True)
+class _Incident:
+    place: str | None
+    offset: int
+    rules: set[Rule]
+
+
+class LogReader:
+    """Reads one log. It remembers enough to join a message that comes in several lines."""
+
+    def __init__(self, tally: Tally, *, only_boots: bool = False) -> None:
+        self._tally = tally
+        self._literals = (*([messages.BANNER] if only_boots else messages.LITERALS), *_BOOT_MARKS)
+        self._inner = _INNER_INDENT
+        self._last = Envelope(False)
+        self._last_prefix = b""
+        self._begun: dict[str | None, str] = {}
+        self._incidents: dict[tuple[str | None, str], _Incident] = {}
+        self._boot_ids: dict[str | None, str] = {}
+
+    def read(self, offset: int, lines: bytes) -> Iterator[Sighting]:
+        """`lines` are whole, as from a `LineSplitter`, and begin at `offset`."""
+        if offset == 0:  # A log that was pasted may be indented as a whole.
+            self._inner = _INNER_INDENT + b" " * (len(lines) - len(lines.lstrip(b" ")))
+        literals = self._literals + (_BYTE_ARRAYS if b'"MESSAGE"' in lines else ())
+        for start, line in lines_with(literals, lines):
+            line = line.removeprefix(_BOM)
+            if b"{" in line and (journal := _JOURNAL_LINE.match(line)):
+                yield from self._journal(line[journal.start(2) :], journal[1], offset + start)
+            elif sighting := self._text(line, offset + start):
+                yield sighting
+        for remembered in (self._begun, self._incidents, self._boot_ids):
+            if len(remembered) > _MAX_REMEMBERED:
+                remembered.clear()
+
+    def _text(self, line: bytes, offset: int) -> Sighting | None:
+        at = line.find(b"NVRM: ")  # In a flood it is this one, so try it before the slow search.
+        if at < 0 or not (envelope := read_prefix(line[:at])).trusted:
+            start = messages.START.search(line.decode("latin-1"))
+            if start is None:
+                return self._boot_mark(line, offset)
+            at = start.start()
+            envelope = read_prefix(line[:at])
+        prefix, message = line[:at], line[at:].decode(errors="replace").rstrip()
+        if prefix.startswith(self._inner) or prefix.endswith(self._inner):
+            if self._last.host in self._begun or envelope.host in self._begun:
+                host = envelope.host or self._last.host
+                if self._begun.get(host) and message.startswith(("NVRM: (PCI", "NVRM: fallen")):
+                    return self._message(message, Envelope(True, host), offset, self._last_prefix)
+            envelope = Envelope(False)
+        elif envelope.repeats:
+            message = message.removesuffix("]")
+        return self._message(message, envelope, offset, prefix)
+
+    def _boot_mark(self, line: bytes, offset: int) -> Sighting | None:
+        mark = _BOOT_MARK.match(line)
+        if mark is None:
+            return None
+        host = mark[1].decode() if mark[1] else self._last.host
+        return Sighting(Boot(), line.decode().strip(), host, offset, b"")
+
+    def _journal(self, line: bytes, label: bytes | None, offset: int) -> Iterator[Sighting]:
+        try:
+            record = _JOURNAL.decode(line.decode(errors="replace"))
+            message = record.text().strip()
+        except (ValueError, RecursionError):
+            self._tally.skipped["malformed"] += 1
+            return
+        if record.message is None:  # JSON, but not the journal's.
+            self._tally.skipped["malformed"] += 1
+            return
+        host = label.decode() if label else record.host
+        time = str(record.time_us)
+        prefix = f"{time[:-6]}.{time[-6:]}".encode()
+        if record.trusted and record.boot_id:
+            if self._boot_ids.setdefault(host, record.boot_id) != record.boot_id:
+                yield Sighting(Boot(), f"-- Boot {record.boot_id} --", host, offset, prefix)
+            self._boot_ids[host] = record.boot_id
+        if sighting := self._message(message, Envelope(record.trusted, host), offset, prefix):
+            yield sighting
+
+    def _message(
+        self, message: str, envelope: Envelope, offset: int, prefix: bytes
+    ) -> Sighting | None:
+        trusted, host, repeats = envelope
+        if "\\" in message or "#" in message or "\n" in message:
+            message = _NEWLINE.sub(" ", message).rstrip()
+        if trusted:
+            self._last, self._last_prefix = envelope, prefix
+            if self._begun or message.startswith("NVRM: The NVIDIA GPU "):
+                message = self._joined(message, host)
+        recognised = messages.recognise(message)
+        if recognised is None:
+            return None
+        finding, rule = recognised
+        if not trusted:
+            self._tally.skipped["untrusted"] += isinstance(finding, KernelFault)
+            return None
+        if isinstance(finding, KernelFault):
+            if rule is not None and self._continues(finding, rule, host, offset):
+                finding = msgspec.structs.replace(finding, continuation=True)
+            if repeats:
+                finding = msgspec.structs.replace(finding, count=repeats)
+        return Sighting(finding, message, host, offset, prefix)
+
+    def _joined(self, message: str, host: str | None) -> str:
+        """The driver names a lost GPU on one line, and says that it is lost two lines on."""
+        if message.startswith("NVRM: The NVIDIA GPU "):
+            self._begun.pop(host, None)
+        elif host in self._begun and message.startswith(("NVRM: (PCI", "NVRM: fallen")):
+            message = f"{self._begun.pop(host)} {message}"
+        else:
+            return message
+        if message.endswith((" has", *"01234567")) and len(message) < 200:
+            self._begun[host] = message
+        return message
+
+    def _continues(self, fault: KernelFault, rule: Rule, host: str | None, offset: int) -> bool:
+        """An incident prints each of its lines once, close together, about one device."""
+        if fault.kind in ("gpu_off_bus", "fs_readonly"):
+            return False
+        # The lines of one PCIe error name the port that reported it and the device behind it.
+        place = None if fault.kind == "pcie_aer" else fault.pci or fault.device
+        last = self._incidents.get((host, fault.kind))
+        if (
+            last is not None
+            and 0 <= offset - last.offset <= _INCIDENT_BYTES
+            and rule not in last.rules
+            and place in (None, last.place)
+        ):
+            last.rules.add(rule)
+            return True
+        self._incidents[host, fault.kind] = _Incident(place, offset, {rule})
+        return False

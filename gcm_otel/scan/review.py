@@ -1,0 +1,144 @@
+"""Judges each host of a saved log with the agent's own processors."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gcm_otel import registry
+from gcm_otel.component import Context, Processor
+from gcm_otel.errors import ConfigError
+from gcm_otel.events import Alert, KernelFault
+from gcm_otel.gpu.inventory import Gpu
+from gcm_otel.health import ComponentStatus
+from gcm_otel.kernel import Fold, Sighting
+from gcm_otel.node import NodeIdentity
+from gcm_otel.registry import Role
+from gcm_otel.signals import Batch
+
+Chain = Sequence[tuple[str, Callable[[Context], Processor[Any]]]]
+"""Processors in order: each one's name, and how to build it."""
+
+_FOLD_SIZE = 256
+
+
+def offline_processors(config: Path | None) -> list[Chain]:
+    """`xid` and `classify` as they ship, or those of each pipeline that need no live node."""
+    if config is None:
+        kinds: dict[str, Any] = {n: registry.load(Role.PROCESSOR, n) for n in ("xid", "classify")}
+        return [[(name, partial(kind, kind.config_type())) for name, kind in kinds.items()]]
+
+    from gcm_otel.config.agent import load_agent_config
+
+    loaded = load_agent_config(config)
+    specs = loaded.components[Role.PROCESSOR]
+    offline = {name for name, spec in specs.items() if getattr(spec.type, "offline", False)}
+    pipelines = list(loaded.service.pipelines.values())
+    # Rules for another source, such as a pipeline of metrics, would not have seen these lines.
+    fed = [p for p in pipelines if any(r.partition("/")[0] == "kmsg" for r in p.receivers)]
+    chains = dict.fromkeys(tuple(n for n in p.processors if n in offline) for p in fed or pipelines)
+    built: list[Chain] = [[(name, specs[name].build) for name in chain] for chain in chains]
+    if not _Boot(NodeIdentity("scan"), built, time.time_ns()).has_judge():
+        raise ConfigError(
+            f"{config}: no pipeline that reads the kernel log has a classify processor"
+        )
+    return built
+
+
+class _Boot:
+    """One boot of one host."""
+
+    def __init__(self, node: NodeIdentity, chains: Sequence[Chain], now_ns: int) -> None:
+        self.context = Context(node)
+        self.messages = 0
+        self._chains, self._now_ns = chains, now_ns
+        self._processors: list[list[Processor[Any]]] | None = None
+        self._fold = Fold()
+        self._events = 0
+
+    def add(self, sighting: Sighting, fault: KernelFault) -> None:
+        self.messages += fault.count
+        self._fold.add(sighting, fault)
+        if len(self._fold) >= _FOLD_SIZE:
+            self._flush()
+
+    def alerts(self) -> list[Alert]:
+        if self._fold:
+            self._flush()
+        return self.context.board.alerts()
+
+    def has_judge(self) -> bool:
+        self._flush()
+        self.context.board.watch_source(self.context.status, optional=False)
+        return not self.context.board.blind_spots()
+
+    def _flush(self) -> None:
+        if self._processors is None:
+            self._processors = [self._build(i, chain) for i, chain in enumerate(self._chains)]
+        # The clock stands still, so that no alert expires between a log's lines.
+        batch = Batch("kmsg", self._now_ns, events=self._fold.drain(self._place))
+        for chain in self._processors:
+            own = batch.copy()
+            for processor in chain:
+                processor.process(own)
+
+    def _build(self, index: int, chain: Chain) -> list[Processor[Any]]:
+        shared = self.context
+        return [
+            build(
+                Context(
+                    shared.node,
+                    name,
+                    status=ComponentStatus(f"processor:{name}@{index}"),
+                    gpus=shared.gpus,
+                    board=shared.board,
+                )
+            )
+            for name, build in chain
+        ]
+
+    def _place(self, sighting: Sighting) -> tuple[str, int]:
+        self._events += 1
+        return f"scan:{self._events}", sighting.time_ns(self._now_ns) or self._now_ns
+
+
+@dataclass
+class Review:
+    """Give it every sighting in the order of writing, then ask for the alerts."""
+
+    chains: Sequence[Chain]
+    all_boots: bool = False
+    earlier_faults: int = 0
+    """Fault messages that were left out because their host has booted since."""
+    _now_ns: int = field(default_factory=time.time_ns)
+    _present: dict[str, _Boot] = field(default_factory=dict)
+    _boots: int = 0
+    _closed: list[Alert] = field(default_factory=list)
+
+    def add(self, host: str, sighting: Sighting) -> None:
+        finding = sighting.finding
+        if isinstance(finding, KernelFault):
+            self._boot(host).add(sighting, finding)
+        elif isinstance(finding, Gpu):
+            self._boot(host).context.gpus.learn(finding)
+        elif ended := self._present.pop(host, None):
+            self._boots += 1
+            if self.all_boots:
+                self._closed += ended.alerts()
+            else:
+                self.earlier_faults += ended.messages
+
+    def finish(self) -> list[Alert]:
+        """The alerts, by host."""
+        while self._present:
+            self._closed += self._present.popitem()[1].alerts()
+        return sorted(self._closed, key=lambda alert: alert.node)
+
+    def _boot(self, host: str) -> _Boot:
+        if host not in self._present:
+            # Alerts of two boots must not share an id, and the last boot's id is unknown.
+            node = NodeIdentity(host, boot_id=f"scan-{self._boots}" if self.all_boots else "")
+            self._present[host] = _Boot(node, self.chains, self._now_ns)
+        return self._present[host]

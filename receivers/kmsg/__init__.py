@@ -1,0 +1,5 @@
+"""The `kmsg` receiver."""
+
+from .receiver import KmsgReceiver
+
+__all__ = ["KmsgReceiver"]

@@ -1,0 +1,182 @@
+"""Follows a log file across rotation. All of it may block, so it runs on a worker."""
+
+import contextlib
+import glob
+import gzip
+import io
+import os
+import re
+import zlib
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gcm_otel.events import KernelFault
+from gcm_otel.kernel import Boot, LineSplitter, LogReader, Sighting, Tally
+from gcm_otel.kernel.lines import BLOCK
+
+from .cursor import FilePosition
+
+_MARK_BYTES = 1024
+_ROTATED = re.compile(r"[.-](?:\d[\d_-]*|old)(?:\.gz)?")
+_DAMAGED = (EOFError, zlib.error, gzip.BadGzipFile)
+
+
+@dataclass(slots=True)
+class Progress:
+    """What one step has read, and the position after it."""
+
+    position: FilePosition | None
+    sightings: list[Sighting] = field(default_factory=list)
+    lost: bool = False
+    """The file under the cursor is gone, with whatever was unread in it."""
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self._raw = path.open("rb", buffering=0)
+        self.inode = self.stat().st_ino
+        self.compressed = path.suffix == ".gz"
+        self._data: io.RawIOBase | gzip.GzipFile = self._raw
+        if self.compressed:
+            self._data = gzip.GzipFile(fileobj=self._raw)
+
+    def stat(self) -> os.stat_result:
+        return os.fstat(self._raw.fileno())
+
+    def read(self, offset: int, size: int) -> bytes:
+        try:
+            self._data.seek(offset)
+            return self._data.read(size) or b""
+        except _DAMAGED:
+            return b""
+
+    def before(self, offset: int) -> bytes:
+        return self.read(max(0, offset - _MARK_BYTES), min(offset, _MARK_BYTES))
+
+    def holds(self, position: FilePosition) -> bool:
+        """By content, since copytruncate and compression move it to another inode."""
+        if position.offset == 0:
+            return position.inode == self.inode
+        return zlib.crc32(self.before(position.offset)) == position.mark
+
+    def close(self) -> None:
+        self._raw.close()
+
+
+class LogFile:
+    def __init__(self, path: Path, position: FilePosition | None, tally: Tally) -> None:
+        self._path, self._position, self._tally = path, position, tally
+        self._reader = LogReader(tally)
+        self._open: list[_File] = []
+        """Between readings, the file under the cursor: it can be finished even once deleted."""
+        self._seen: object = None
+
+    def catch_up(self, last_line: bool) -> Iterator[Progress]:
+        """Read to the present end, a block a step. `last_line` takes an unfinished one too."""
+        stats = [file.stat() for file in self._open]
+        with contextlib.suppress(FileNotFoundError):
+            stats.append(self._path.stat())
+        seen = [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
+        if seen == self._seen:
+            return
+        files, start = self._unread()
+        if start is None:
+            lost = self._position is not None and self._position.offset > 0
+            generation = self._position.generation + 1 if self._position else 0
+            start = self._position = FilePosition(files[0].inode, generation=generation)
+            yield Progress(start, lost=lost)
+        boot, ends = yield from self._look_ahead(files, start.offset)
+        for index, (file, end) in enumerate(zip(files, ends, strict=True)):
+            if index:
+                start = FilePosition(file.inode, generation=start.generation + 1)
+            for progress in self._read(file, start, end, last_line or file is not files[-1]):
+                past = [one for one in progress.sightings if (index, one.offset) < boot]
+                self._tally.skipped["earlier_boot"] += sum(
+                    one.finding.count for one in past if isinstance(one.finding, KernelFault)
+                )
+                del progress.sightings[: len(past)]
+                self._position = progress.position
+                yield progress
+        self.close(keep=files[-1])
+        self._seen = seen
+
+    def close(self, keep: _File | None = None) -> None:
+        for file in self._open:
+            if file is not keep:
+                file.close()
+        self._open = [keep] if keep else []
+
+    def _unread(self) -> tuple[list[_File], FilePosition | None]:
+        """The files to read, oldest first, and the cursor if the first of them holds it."""
+        held, position = self._open[:1], self._position
+        try:
+            current = [_File(self._path)]
+        except FileNotFoundError:
+            # Between logrotate's rename and its create, there is only the old file.
+            if not held or position is None or held[0].stat().st_size <= position.offset:
+                raise
+            current = []
+        self._open += current
+        if position is None:
+            return current or held, None
+        if current and current[0].inode == position.inode and current[0].holds(position):
+            return current, position
+        rotated = self._rotated()
+        first = next((file for file in held + rotated + current if file.holds(position)), None)
+        if first is None:
+            return current or held, None
+        since, head = first.stat().st_mtime_ns, first.read(0, _MARK_BYTES)
+        later = [file for file in rotated if file.stat().st_mtime_ns > since]
+        # One that begins alike is a compressed copy of the first.
+        later = [file for file in later if not head or file.read(0, len(head)) != head]
+        # Until the new file has a line, the logger may still be writing to the old one.
+        later += [file for file in current if file.stat().st_size]
+        return [first, *(file for file in later if file.inode != first.inode)], position
+
+    def _rotated(self) -> list[_File]:
+        """The files that logrotate has made of this one, oldest first."""
+        files = []
+        for path in self._path.parent.glob(f"{glob.escape(self._path.name)}[.-]*"):
+            if _ROTATED.fullmatch(path.name, len(self._path.name)) and path.is_file():
+                with contextlib.suppress(OSError):
+                    files.append(_File(path))
+        self._open += files
+        return sorted(files, key=lambda file: file.stat().st_mtime_ns)
+
+    def _look_ahead(
+        self, files: list[_File], offset: int
+    ) -> Generator[Progress, None, tuple[tuple[int, int], list[int]]]:
+        """Find the last boot banner, as a file's index and an offset, and where each file ends."""
+        boot, ends = (0, 0), []
+        for index, file in enumerate(files):
+            reader, splitter = LogReader(Tally(), only_boots=True), LineSplitter(Tally(), offset)
+            size = file.stat().st_size
+            while (file.compressed or offset < size) and (block := file.read(offset, BLOCK)):
+                offset += len(block)
+                for sighting in reader.read(*splitter.feed(block)):
+                    if isinstance(sighting.finding, Boot):
+                        boot = (index, sighting.offset)
+                yield Progress(self._position)
+            if any(isinstance(last.finding, Boot) for last in reader.read(*splitter.unfinished())):
+                boot = (index, splitter.offset)
+            ends.append(offset)
+            offset = 0
+        return boot, ends
+
+    def _read(self, file: _File, start: FilePosition, end: int, whole: bool) -> Iterator[Progress]:
+        offset, recent = start.offset, file.before(start.offset)
+        splitter = LineSplitter(self._tally, offset)
+
+        def position(unread: int) -> FilePosition:
+            mark = zlib.crc32(recent[: len(recent) - unread][-_MARK_BYTES:])
+            return FilePosition(file.inode, offset - unread, mark, start.generation)
+
+        while offset < end and (block := file.read(offset, min(BLOCK, end - offset))):
+            recent = recent[-_MARK_BYTES - len(splitter.partial) :] + block
+            offset += len(block)
+            sightings = list(self._reader.read(*splitter.feed(block)))
+            yield Progress(position(len(splitter.partial)), sightings)
+        # Half a line that means nothing yet is left for the next reading.
+        if whole and (sightings := list(self._reader.read(*splitter.unfinished()))):
+            yield Progress(position(0), sightings)

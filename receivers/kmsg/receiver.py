@@ -1,0 +1,236 @@
+"""Turns the kernel's log into fault events, and keeps the cursor."""
+
+import asyncio
+import logging
+import os
+import stat
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from gcm_otel.component import Receiver, ReceiverConfig
+from gcm_otel.config import Duration
+from gcm_otel.config.values import require_positive
+from gcm_otel.errors import ComponentError, SourceAbsent, explain
+from gcm_otel.events import KernelFault
+from gcm_otel.gpu.inventory import Gpu, GpuInventory
+from gcm_otel.kernel import Fold, Sighting, Tally
+from gcm_otel.runtime.worker import Worker
+from gcm_otel.signals import Batch, Kind, Metric, Subject
+
+from .cursor import Cursor
+from .device import Device, sequence_and_uptime_us
+from .logfile import LogFile
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SOURCES = ("dev/kmsg", "var/log/kern.log", "var/log/messages", "var/log/syslog")
+SKIP_REASONS = ("too_long", "binary", "malformed", "untrusted", "earlier_boot")
+QUIET_CHECKPOINT = 60.0
+"""Seconds between stored cursors while lines are harmless. Reading those again costs nothing."""
+
+RECORDS = Metric("gcm.kmsg.records", Kind.COUNTER, "{record}", "Kernel records or log lines read.")
+FAULTS = Metric(
+    "gcm.kmsg.faults", Kind.COUNTER, "{message}", "Fault messages, by kind.", ("gcm.kind",)
+)
+SKIPPED = Metric(
+    "gcm.kmsg.skipped",
+    Kind.COUNTER,
+    "{record}",
+    f"Records set aside, by reason: {', '.join(SKIP_REASONS)}.",
+    ("gcm.reason",),
+)
+OVERRUNS = Metric(
+    "gcm.kmsg.overruns",
+    Kind.COUNTER,
+    "{overrun}",
+    "Times that the kernel overwrote unread records, or the file under the cursor was lost.",
+)
+LOST = Metric("gcm.kmsg.lost", Kind.COUNTER, "{record}", "Records that the kernel overwrote.")
+
+
+class Config(ReceiverConfig, kw_only=True):
+    path: Path | None = None
+    """The device, or a log file to follow across rotation. Default: the first that can be read
+    of /dev/kmsg and /var/log's kern.log, messages and syslog, under the node's root."""
+    poll_interval: Duration = Duration(0.25)
+    """Time between looks at a log file. The device is read as soon as it has a record."""
+    timeout: Duration = Duration(10)
+    """How long one read of a log file may take."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "poll_interval", "timeout")
+
+
+class KmsgReceiver(Receiver[Config]):
+    """GPU, filesystem and hardware faults from /dev/kmsg or a log file."""
+
+    discoverable = True
+    metrics = (RECORDS, FAULTS, SKIPPED, OVERRUNS, LOST)
+
+    def setup(self) -> None:
+        self._cursor = self.state.load(Cursor) or Cursor()
+        if self._cursor.boot_id != self.node.boot_id:
+            self._cursor = Cursor(boot_id=self.node.boot_id, file=self._cursor.file)
+        self._worker = Worker(self.context.name)
+        self._tally = Tally()
+        self._faults: Counter[str] = Counter()
+        self._overruns = self._lost = 0
+        self._has_read = False
+        self._stored_at = time.monotonic()
+        self._subject = Subject({"gcm.component": self.status.label})
+
+    async def run(self) -> None:
+        await self._read(follow=True)
+
+    async def once(self) -> None:
+        await self._read(follow=False)
+        self._send(Batch(self.context.name))
+
+    def observe(self, batch: Batch) -> None:
+        if not self._has_read:  # No faults in a log that was never read is not zero faults.
+            return
+        series = self._subject.series
+        batch.record(series(RECORDS), self._tally.lines)
+        batch.record(series(OVERRUNS), self._overruns)
+        batch.record(series(LOST), self._lost)
+        for kind, count in self._faults.items():
+            batch.record(series(FAULTS, kind), count)
+        for reason in SKIP_REASONS:
+            batch.record(series(SKIPPED, reason), self._tally.skipped[reason])
+
+    async def _read(self, follow: bool) -> None:
+        path, descriptor = await self._blocking(self._find_source)
+        for pci, uuid in self._cursor.gpus.items():
+            self._learn(Gpu(pci=pci, uuid=uuid))
+        if descriptor is None:
+            await self._read_file(path, follow)
+            return
+        try:
+            await self._read_device(
+                Device(path, descriptor, self._cursor.sequence, self._tally), follow
+            )
+        finally:
+            os.close(descriptor)
+
+    def _find_source(self) -> tuple[Path, int | None]:
+        """The first source that opens, with its descriptor unless it is a regular file."""
+        paths = [self.config.path] if self.config.path else [self.node.root / s for s in SOURCES]
+        reasons = []
+        for path in paths:
+            try:
+                descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            except OSError as error:
+                reasons.append(explain(error) + _hint(path, error))
+                continue
+            mode = os.fstat(descriptor).st_mode
+            if stat.S_ISCHR(mode) or stat.S_ISFIFO(mode):
+                return path, descriptor
+            os.close(descriptor)
+            if stat.S_ISREG(mode):
+                return path, None
+            reasons.append(f"{path} is neither the kernel's log device nor a file")
+        raise SourceAbsent("; ".join(reasons))
+
+    async def _read_device(self, device: Device, follow: bool) -> None:
+        def place(sighting: Sighting) -> tuple[str, int]:
+            sequence, uptime_us = sequence_and_uptime_us(sighting)
+            # The kernel's clock is not steered by NTP, so it can run ahead.
+            time_ns = min(self.node.booted_ns + uptime_us * 1000, time.time_ns())
+            return f"kmsg:{self.node.boot_id}:{sequence}", time_ns
+
+        while True:
+            sightings = device.read()
+            self._cursor.sequence = device.sequence
+            if device.gaps:
+                self._overrun("the kernel overwrote records before they were read", device.gaps)
+                device.gaps.clear()
+            self._take(sightings, place)
+            if not device.at_end:
+                await asyncio.sleep(0)
+                continue
+            self.status.ok()
+            if not follow:
+                return
+            await device.readable()
+
+    async def _read_file(self, path: Path, follow: bool) -> None:
+        def place(sighting: Sighting) -> tuple[str, int]:
+            assert self._cursor.file is not None
+            file = f"{self._cursor.file.inode}.{self._cursor.file.generation}"
+            checksum = zlib.crc32(sighting.prefix + sighting.message.encode())
+            return f"file:{file}:{sighting.offset}:{checksum:08x}", time.time_ns()
+
+        file = LogFile(path, self._cursor.file, self._tally)
+        try:
+            while True:
+                steps = file.catch_up(last_line=not follow)
+                while progress := await self._blocking(next, steps, None):
+                    self._cursor.file = progress.position
+                    if progress.lost:
+                        self._overrun(f"{path} was replaced; reading it from its start", [0])
+                    self._take(progress.sightings, place)
+                self._has_read = True
+                self.status.ok()
+                if not follow:
+                    return
+                await asyncio.sleep(self.config.poll_interval)
+        except (FileNotFoundError, PermissionError) as error:
+            raise SourceAbsent(explain(error) + _hint(path, error)) from None
+        finally:
+            file.close()
+
+    async def _blocking(self, function: Callable[..., T], *arguments: Any) -> T:
+        try:
+            async with asyncio.timeout(self.config.timeout):
+                return await self._worker.call(function, *arguments)
+        except TimeoutError:
+            raise ComponentError(f"the log gave no answer within {self.config.timeout}") from None
+
+    def _take(
+        self, sightings: list[Sighting], place: Callable[[Sighting], tuple[str, int]]
+    ) -> None:
+        self._has_read = True
+        fold = Fold()
+        for sighting in sightings:
+            finding = sighting.finding
+            if isinstance(finding, KernelFault):
+                self._faults[finding.kind] += finding.count
+                fold.add(sighting, finding)
+            elif isinstance(finding, Gpu):
+                self._learn(finding)
+        if fold or time.monotonic() - self._stored_at > QUIET_CHECKPOINT:
+            self._send(Batch(self.context.name, events=fold.drain(place)))
+
+    def _send(self, batch: Batch) -> None:
+        batch.checkpoint = msgspec.structs.replace(self._cursor, gpus=dict(self._cursor.gpus))
+        self._stored_at = time.monotonic()
+        self.emit(batch)
+
+    def _learn(self, gpu: Gpu) -> None:
+        known, ours = self.context.gpus.at(gpu.pci), self._cursor.gpus
+        # NVML sees the GPU that is there now; a log may speak of one that has been replaced.
+        if known is None or known.uuid is None or known == Gpu(pci=gpu.pci, uuid=ours.get(gpu.pci)):
+            self.context.gpus.learn(gpu)
+        if gpu.uuid and (gpu.pci in ours or len(ours) < GpuInventory.LIMIT):
+            ours[gpu.pci] = gpu.uuid
+
+    def _overrun(self, message: str, gaps: list[int]) -> None:
+        if not self._overruns:
+            log.warning("%s: %s (%s counts each time)", self.status.label, message, OVERRUNS.name)
+        self._overruns += len(gaps)
+        self._lost += sum(gaps)
+
+
+def _hint(path: Path, error: OSError) -> str:
+    if not isinstance(error, PermissionError):
+        return ""
+    if path.name == "kmsg":
+        return " (it needs CAP_SYSLOG, and in a container access to the device)"
+    return " (join the file's group, or read /dev/kmsg with CAP_SYSLOG)"
