@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from opentelemetry.logs import SeverityNumber
 from opentelemetry.exporter.otlp.proto.common import log_encoder, metrics_encoder
+from opentelemetry.logs import SeverityNumber
 from opentelemetry.metrics import Observation
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceRequest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest

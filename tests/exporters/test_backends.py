@@ -35,7 +35,8 @@ async def test_rotel_decodes_the_file_exporters_lines_as_otlp_json(tmp_path):
     async with exporter("file", path=tmp_path / "out.jsonl") as file:
         await file.export_metrics(gpus())
         # Rotel's JSON reader, unlike its protobuf one, refuses OTLP's empty values.
-        await file.export_events([fault(), alert(evidence={"xids": [{"mnemonic": "FALLEN_OFF"}]})])
+        filled = alert(evidence={"xids": [{"mnemonic": "FALLEN_OFF"}]}, job={"gcm.job.id": "7"})
+        await file.export_events([fault(), filled])
     client = HttpClient({}, None, compress=False)
     with backends.rotel(tmp_path) as rotel:
         for line in (tmp_path / "out.jsonl").read_bytes().splitlines():
