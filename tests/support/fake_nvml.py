@@ -12,6 +12,7 @@ A `gpu` is its position among all the fake's GPUs, or `DRIVER` for `Init` and `C
 is NVML's name without `nvmlDeviceGet`; the default is every call.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -211,3 +212,25 @@ class FakeNvml:
     def _write(self, gpu, at, *values):
         for offset, value in enumerate(values, (gpu + 1) * _ROW_SIZE + at):
             self._state[offset] = value
+
+
+def users(nvml):
+    """The pids of the other processes that have this fake loaded."""
+    found = []
+    for maps in Path("/proc").glob("[0-9]*/maps"):
+        with contextlib.suppress(OSError):
+            if str(nvml.library) in maps.read_text():
+                found.append(int(maps.parent.name))
+    return [pid for pid in found if pid != os.getpid()]
+
+
+def states(batch):
+    """Each GPU's `hw.status` in a batch, by index."""
+    return {
+        series.attributes["gcm.gpu.index"]: series.attributes["hw.state"]
+        for series, value in batch.points()
+        if series.metric.name == "hw.status" and value
+    }
+
+
+ALL_OK = dict.fromkeys(range(8), "ok")
