@@ -4,7 +4,6 @@ import inspect
 import logging
 
 import click
-import msgspec
 
 from gcm_otel import registry
 from gcm_otel.cli.options import format_option
@@ -49,12 +48,6 @@ def command(name: str | None, output: str) -> None:
             )
             continue
         click.secho(f"{role} {type_}: {summary}", bold=True)
-        rows = ((s.name, s.type, _default(s.default, s.required), s.help) for s in settings)
+        rows = ((s.name, s.type, s.shown_default, s.help) for s in settings)
         print_table(["setting", "type", "default", "meaning"], rows)
         click.echo()
-
-
-def _default(value: object, required: bool) -> object:
-    if required:
-        return "(required)"
-    return value if isinstance(value, str | None) else msgspec.json.encode(value).decode()

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from gcm_otel import registry
 from gcm_otel.component import Component, Context, Receiver
-from gcm_otel.config.document import Node, parse_document, read_document
+from gcm_otel.config.document import Node, document_of, read_document
 from gcm_otel.config.values import Duration, SettingError, Settings, require_positive
 from gcm_otel.errors import ConfigError, InputError, explain
 from gcm_otel.node import NodeIdentity, identify
@@ -30,8 +28,11 @@ def default_state_dir() -> Path:
 
 class PipelineConfig(Settings, kw_only=True):
     receivers: list[str]
+    """The sources, by name. Pipelines that name the same one share it."""
     processors: list[str] = []
+    """Applied in this order. Each pipeline has instances of its own."""
     exporters: list[str]
+    """The destinations."""
 
 
 class ServiceConfig(Settings, kw_only=True):
@@ -53,7 +54,7 @@ class ServiceConfig(Settings, kw_only=True):
     flush_timeout: Duration = Duration(5)
     """How long the agent tries to deliver what it holds before it stops."""
     pipelines: dict[str, PipelineConfig]
-    """Each has `receivers`, `processors` in order, and `exporters`."""
+    """By name. Each carries metrics and events together."""
 
     def __post_init__(self) -> None:
         require_positive(self, "telemetry_interval", "flush_timeout")
@@ -178,5 +179,4 @@ def _discovery() -> Node:
         "exporters": dict.fromkeys(["console", "prometheus"]),
     }
     pipeline = {role: list(members) for role, members in parts.items()}
-    document = {**parts, "service": {"pipelines": {"health": pipeline}}}
-    return parse_document(msgspec.json.encode(document), Path("(default config)"))
+    return document_of({**parts, "service": {"pipelines": {"health": pipeline}}}, "default config")

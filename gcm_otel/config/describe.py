@@ -4,6 +4,7 @@ import ast
 import enum
 import inspect
 import itertools
+import json
 import textwrap
 import types
 from collections.abc import Iterator
@@ -23,10 +24,25 @@ class SettingHelp(msgspec.Struct):
     required: bool
     help: str
 
+    @property
+    def shown_default(self) -> str:
+        if self.required:
+            return "(required)"
+        if self.default in (None, [], {}):
+            return ""
+        return self.default if isinstance(self.default, str) else json.dumps(self.default)
 
-def describe(kind: type[msgspec.Struct], prefix: str = "") -> Iterator[SettingHelp]:
-    """Each setting of a block, with nested blocks spelt out as `outer.inner`."""
-    helps = _field_docs(kind)
+
+def describe(kind: type[msgspec.Struct]) -> Iterator[SettingHelp]:
+    """Each setting of a block. Nested ones read `outer.inner`, `map.*.inner`, `list[].inner`, and
+    `outer(type).inner` where they depend on the block's `type`."""
+    return _describe(kind, "", ())
+
+
+def _describe(
+    kind: type[msgspec.Struct], prefix: str, within: tuple[type, ...]
+) -> Iterator[SettingHelp]:
+    helps, within = _field_docs(kind), (*within, kind)
     for field in msgspec.structs.fields(kind):
         name = prefix + field.encode_name
         nested = [member for member in _members(field.type) if _is_block(member)]
@@ -37,8 +53,19 @@ def describe(kind: type[msgspec.Struct], prefix: str = "") -> Iterator[SettingHe
         yield SettingHelp(
             name, _type_name(field.type), plain, field.required, helps.get(field.name, "")
         )
-        if len(nested) == 1:
-            yield from describe(nested[0], f"{name}.")
+        yield from _inside(field.type, name, within)
+
+
+def _inside(kind: Any, name: str, within: tuple[type, ...]) -> Iterator[SettingHelp]:
+    for member in _members(kind):
+        origin, arguments = get_origin(member), get_args(member)
+        if origin is dict:
+            yield from _inside(arguments[1], f"{name}.*", within)
+        elif origin is list:
+            yield from _inside(arguments[0], f"{name}[]", within)
+        elif _is_block(member) and member not in within:
+            tag = member.__struct_config__.tag
+            yield from _describe(member, f"{name}({tag})." if tag else f"{name}.", within)
 
 
 def json_schema(kind: type[msgspec.Struct]) -> dict[str, Any]:
@@ -95,7 +122,8 @@ def _type_name(kind: Any) -> str:
     if origin is not None:
         return f"list of {_type_name(arguments[0])}"
     if _is_block(kind):
-        return "block"
+        tag = kind.__struct_config__.tag
+        return f"type: {tag}" if tag else "block"
     if kind in _NAMES:
         return _NAMES[kind]
     if issubclass(kind, enum.Enum) and not issubclass(kind, Setting):

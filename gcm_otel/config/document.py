@@ -1,5 +1,6 @@
 """A YAML document whose every value remembers where it was written."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -82,6 +83,12 @@ def parse_document(data: bytes | str, file: Path) -> Node:
         raise ConfigError(f"{file}:{line}: not text ({error.reason}): save it as UTF-8") from None
     except RecursionError:
         raise ConfigError(f"{file}: nested too deeply, or an alias contains itself") from None
+
+
+def document_of(values: object, name: str) -> Node:
+    """A document from JSON-like values and paths, which are taken as they are."""
+    text = json.dumps(values, default=str, ensure_ascii=False)
+    return parse_document(text.replace("$", "$$"), Path(name))
 
 
 def _below(path: str, step: str | int) -> str:

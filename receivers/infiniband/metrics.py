@@ -40,14 +40,14 @@ TRANSPORT = Metric(
     ("gcm.counter",),
 )
 SATURATED = Metric(
-    "gcm.ib.counter.saturated",
+    "gcm.ib.saturated",
     UPDOWN,
     "1",
     "Present, as 1, while this counter is stuck at its maximum.",
     ("gcm.counter",),
 )
 UNREADABLE = Metric(
-    "gcm.ib.counter.unreadable",
+    "gcm.ib.unreadable",
     UPDOWN,
     "1",
     "Present, as 1, while this counter exists but gives no number.",

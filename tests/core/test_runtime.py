@@ -2,12 +2,11 @@ import asyncio
 import contextlib
 import json
 import sqlite3
-from pathlib import Path
 
 import pytest
 
 from gcm_otel.config.agent import decode_agent_config
-from gcm_otel.config.document import parse_document
+from gcm_otel.config.document import document_of
 from gcm_otel.errors import InputError
 from gcm_otel.events import Health
 from gcm_otel.runtime import isolation
@@ -33,7 +32,7 @@ def make_agent(receivers=None, processors=None, exporters=None, pipelines=None, 
     service["pipelines"] = pipelines or {
         "main": {role: list(names) for role, names in parts.items()}
     }
-    document = parse_document(json.dumps({**parts, "service": service}), Path("agent.yaml"))
+    document = document_of({**parts, "service": service}, "agent.yaml")
     return Agent(decode_agent_config(document), store or StateStore())
 
 

@@ -165,8 +165,8 @@ def test_saturated_and_unreadable_counters_are_named_and_never_zero(sysfs, start
     rail = Rail(sysfs, link_downed=255, symbol_error="N/A (no PMA)", port_rcv_errors=255)
     (rail.folder / "counters/VL15_dropped").mkdir()  # Fails on read.
     batch = scrape(start())
-    assert by(batch, "gcm.ib.counter.saturated", "gcm.counter") == {"link_downed": 1}
-    unreadable = by(batch, "gcm.ib.counter.unreadable", "gcm.counter")
+    assert by(batch, "gcm.ib.saturated", "gcm.counter") == {"link_downed": 1}
+    unreadable = by(batch, "gcm.ib.unreadable", "gcm.counter")
     assert unreadable == {"symbol_error": 1, "VL15_dropped": 1}
     assert not unreadable.keys() & by(batch, "hw.errors", "error.type").keys()
 
@@ -214,7 +214,7 @@ def test_the_recorded_h100_host_is_healthy_with_a_stuck_counter(sysfs, start):
     for metric in "gcm.ib.down", "gcm.ib.degraded", "gcm.ib.link_downs":
         assert by(batch, metric) == healthy
     stuck = {"hw.id": "mlx5_1:1", "gcm.counter": "link_downed"}
-    assert values(batch, "gcm.ib.counter.saturated", stuck) == [1]
+    assert values(batch, "gcm.ib.saturated", stuck) == [1]
 
 
 def test_the_recorded_adapters_without_counters_or_with_two_ports(tmp_path, start):
@@ -222,5 +222,5 @@ def test_the_recorded_adapters_without_counters_or_with_two_ports(tmp_path, star
     batch = scrape(start())
     assert by(batch, "hw.network.up") == {"i40iw0:1": 1, "mlx4_0:1": 1, "mlx4_0:2": 1}
     assert values(batch, "hw.errors", {"hw.id": "i40iw0:1"}) == []
-    assert by(batch, "gcm.ib.counter.unreadable") == {"i40iw0:1": 1}
-    assert by(batch, "gcm.ib.counter.saturated", "gcm.counter") == {"port_xmit_wait": 1}
+    assert by(batch, "gcm.ib.unreadable") == {"i40iw0:1": 1}
+    assert by(batch, "gcm.ib.saturated", "gcm.counter") == {"port_xmit_wait": 1}

@@ -15,7 +15,7 @@ import yaml
 
 from gcm_otel import registry
 from gcm_otel.component import Context
-from gcm_otel.config.document import parse_document
+from gcm_otel.config.document import document_of
 from gcm_otel.node import NodeIdentity
 
 REPOSITORY = Path(__file__).parents[2]
@@ -109,7 +109,7 @@ async def eventually(condition, timeout=30):
 def build(role, name, settings=None, *, root=Path("/nonexistent"), node=None, **context):
     """An installed component, set up from YAML-like settings. Its batches land in `.emitted`."""
     kind = registry.load(registry.Role(role), name)
-    document = parse_document(json.dumps(settings, default=str), Path("test.yaml"))
+    document = document_of(settings, "test.yaml")
     node = node or NodeIdentity("n001", "research", "machine-1", "boot-1", 0, root)
     emitted = []
 

@@ -1,0 +1,113 @@
+"""Writes docs/reference from the code: `make reference`. A test keeps the two in step."""
+
+import inspect
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from gcm_otel import registry
+from gcm_otel.actuator.config import ActuatorConfig
+from gcm_otel.component import Component
+from gcm_otel.config.agent import ServiceConfig
+from gcm_otel.config.describe import describe
+from gcm_otel.processors.classify import describe_default_rules
+from gcm_otel.runtime import telemetry
+from gcm_otel.signals import Metric, Payload
+
+FOLDER = Path(__file__).with_name("reference")
+NOTICE = "<!-- Generated from the code by `make reference`. -->"
+
+
+def pages() -> dict[str, str]:
+    writers = {"settings": _settings, "metrics": _metrics, "events": _events, "alerts": _alerts}
+    return {f"{name}.md": "\n\n".join([NOTICE, *write()]) + "\n" for name, write in writers.items()}
+
+
+def _components() -> Iterator[tuple[registry.Role, str, type[Component]]]:
+    for role in registry.Role:
+        for name, point in registry.installed(role).items():
+            if point.module.startswith("gcm_otel."):
+                yield role, name, registry.load(role, name)
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [columns, ["---"] * len(columns), *rows]
+    cells = ([str(cell).replace("|", "\\|") for cell in line] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def _block(kind: type[msgspec.Struct]) -> str:
+    rows = [(f"`{s.name}`", s.type, s.shown_default, s.help) for s in describe(kind)]
+    return (
+        _table(["Setting", "Type", "Default", "Meaning"], rows) if rows else "It has no settings."
+    )
+
+
+def _settings() -> Iterator[str]:
+    yield from ("# Settings", "## Agent: `service`", _block(ServiceConfig))
+    for role, name, component in _components():
+        yield f"## {role.title()} `{name}`"
+        yield inspect.getdoc(component).partition("\n")[0]
+        yield _block(component.config_type)
+    yield from ("## Actuator", _block(ActuatorConfig))
+
+
+def _metrics() -> Iterator[str]:
+    from gcm_otel.exporters.prometheus.names import metric_name
+
+    sources: dict[Metric, list[str]] = {metric: ["agent"] for metric in telemetry.METRICS}
+    for _, name, component in _components():
+        for metric in component.metrics:
+            sources.setdefault(metric, []).append(name)
+    yield "# Metrics"
+    yield "A point also carries the attributes of its device, such as `hw.id` and `gcm.pci`."
+    yield _table(
+        ["Metric", "In Prometheus", "Kind", "Unit", "Attributes", "From", "Meaning"],
+        (
+            (
+                f"`{metric.name}`",
+                f"`{metric_name(metric)}`",
+                metric.kind,
+                metric.unit,
+                ", ".join(f"`{label}`" for label in metric.labels),
+                ", ".join(names),
+                metric.description,
+            )
+            for metric, names in sorted(sources.items(), key=lambda item: item[0].name)
+        ),
+    )
+
+
+def _events() -> Iterator[str]:
+    list(_components())  # Components define payloads too.
+    yield "# Events"
+    yield "Each is an OTLP log record with `event_name` set. An empty field is left out."
+    for payload in sorted(Payload.__subclasses__(), key=lambda payload: payload.event_name):
+        if payload.__module__.startswith("gcm_otel."):
+            yield from (f"## `{payload.event_name}`", inspect.getdoc(payload))
+            rows = ((f"`gcm.{f.name}`", f.type, f.help) for f in describe(payload))
+            yield _table(["Attribute", "Type", "Meaning"], rows)
+
+
+def _alerts() -> Iterator[str]:
+    yield from ("# Alerts", "The default rules. [Rules](../rules.md) says how to change them.")
+    yield _table(
+        ["Alert", "Summary", "When", "Can degrade", "Action"],
+        (
+            (
+                f"`{rule.name}`",
+                rule.summary,
+                rule.when,
+                "yes" if rule.degraded else "no",
+                rule.action,
+            )
+            for rule in describe_default_rules()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for page, text in pages().items():
+        (FOLDER / page).write_text(text)

@@ -1,0 +1,1 @@
+"""Simulated hardware under the real pipeline and actuator."""

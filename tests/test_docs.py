@@ -1,0 +1,24 @@
+import re
+
+import pytest
+
+from docs import generate
+from tests.support.harness import REPOSITORY
+
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").rglob("*.md"))]
+
+
+def test_the_reference_is_current():
+    stored = {path.name: path.read_text() for path in generate.FOLDER.glob("*.md")}
+    assert stored == generate.pages(), "run `make reference`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_plugin_page_shows_the_example_that_is_tested():
+    example = (REPOSITORY / "examples/plugin/gcm_otel_fans.py").read_text()
+    assert example in (REPOSITORY / "docs/plugins.md").read_text()
