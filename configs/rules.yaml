@@ -85,7 +85,7 @@ rules:
     companion: true
     incident: [reset, lost]
     summary: The driver could not initialise a GPU
-    description: The driver could not initialise GPU {pci}.
+    description: "The driver could not initialise a GPU: {message}"
     evidence: {detail: gcm.detail}
 
   FilesystemReadOnly:
