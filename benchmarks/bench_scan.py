@@ -1,11 +1,9 @@
 """`gcm-otel scan` against grep, each as a whole process, and its memory as the log grows."""
 
-import os
 import random
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -36,6 +34,14 @@ XIDS = (
     "45, pid={n}, name=python3, Ch 0000000a",
     "119, pid={n}, name=nvidia-smi, Timeout after 6s of waiting for RPC response from GPU4 GSP!",
 )
+# A child's peak memory starts at its parent's, so the parent must be small. Output goes to a pipe
+# because grep stops at the first match when it writes to /dev/null.
+LAUNCHER = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+code = subprocess.run(sys.argv[1:], stdout=subprocess.PIPE).returncode
+print(code, time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def write_log(path: Path, lines: int, xid_every: int) -> None:
@@ -52,22 +58,20 @@ def write_log(path: Path, lines: int, xid_every: int) -> None:
 
 
 def run(command: list[str], expected: int) -> tuple[float, float]:
-    """Wall seconds and peak MiB. Output goes to a file: grep stops early on /dev/null."""
-    with tempfile.TemporaryFile() as output:
-        started = time.perf_counter()
-        child = subprocess.Popen(command, stdout=output)
-        _, status, usage = os.wait4(child.pid, 0)
-        seconds = time.perf_counter() - started
-    child.returncode = os.waitstatus_to_exitcode(status)
-    if child.returncode != expected:
-        raise RuntimeError(f"{command[:4]} exited {child.returncode}, not {expected}")
-    return seconds, usage.ru_maxrss / 1024
+    """Wall seconds and peak MiB."""
+    launch = [sys.executable, "-S", "-c", LAUNCHER, *command]
+    code, seconds, kib = subprocess.check_output(launch, text=True).split()
+    if int(code) != expected:
+        raise RuntimeError(f"{' '.join(command)} exited {code}, not {expected}")
+    return float(seconds), int(kib) / 1024
 
 
 def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "kern.log")
-        scan = [sys.executable, "-m", "gcm_otel", "scan", str(log)]
+        # An installed package has its bytecode; here the first round writes it.
+        python = [sys.executable, "-E", "-X", f"pycache_prefix={folder}"]
+        scan = [*python, "-m", "gcm_otel", "scan", "--format", "json", str(log)]
         grep = ["grep", "-cF", *(f"-e{literal}" for literal in GREP_LITERALS), str(log)]
         write_log(log, LINES, xid_every=100)
         # In turns, so that a busy moment hits both.

@@ -1,6 +1,7 @@
 """`gcm-otel scan`."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -48,6 +49,7 @@ def command(
     Exits 0 if healthy, 1 if degraded, 2 if a repair is needed, and 3 for bad input.
     """
     review = Review(offline_processors(config), all_boots)
+    gc.freeze()  # Or the collector walks every imported module, again and again and at exit.
     names, sources, messages = oldest_first(files), [], 0
     with _progress(names, wanted=not (events and sys.stdout.isatty())) as advance:
         for name in names:

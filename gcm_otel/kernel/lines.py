@@ -4,12 +4,14 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 MAX_LINE = 64 * 1024
 """Longer lines are skipped. The kernel's own records end at 8 KiB."""
 BLOCK = 256 * 1024
 """How much to read at once: small enough to stay in the CPU's cache for every search."""
 
+_COMMON = bytes(range(256)).translate(None, b"\nABCEFHILMNRSTUVXfhlxy_-")
 _NULS = re.compile(rb"\0+")
 _COLOUR = re.compile(rb"\x1b(?:\[[0-9;:]*[A-Za-z]|\(B)")
 
@@ -33,29 +35,30 @@ class LineSplitter:
 
     def feed(self, block: bytes) -> tuple[int, bytes]:
         """The lines that are now whole, and their position. Skipped bytes keep their room."""
-        self._tally.lines += block.count(b"\n")
         if b"\0" in block:
             # A crash or a truncation leaves NULs, with the next real line right behind them.
             self._tally.skipped["binary"] += len(_NULS.findall(block))
+            self._tally.lines -= block.count(b"\0")  # The reader will take each for a line's end.
             block = block.replace(b"\0", b"\n")
         if self._overlong:
             rest = block.find(b"\n") + 1
             self._overlong = not rest
+            self._tally.lines += bool(rest)
             self.offset += rest or len(block)
             block = block[rest:] if rest else b""
-        data, start = self.partial + block, self.offset
-        end = data.rfind(b"\n") + 1
-        self.partial = data[end:]
-        self.offset += end
+        start, lines = self.offset, b""
+        if end := block.rfind(b"\n") + 1:
+            lines, self.partial = b"".join((self.partial, memoryview(block)[:end])), b""
+        self.partial += block[end:]
+        self.offset += len(lines)
         if len(self.partial) > MAX_LINE:
             self._tally.skipped["too_long"] += 1
             self.offset += len(self.partial)
             self.partial, self._overlong = b"", True
-        return start, self._blank_long_lines(data[:end])
+        return start, self._blank_long_lines(lines)
 
     def unfinished(self) -> tuple[int, bytes]:
         """The last line of a log that ends without a newline."""
-        self._tally.lines += bool(self.partial)
         return self.offset, self.partial and self.partial + b"\n"
 
     def _blank_long_lines(self, lines: bytes) -> bytes:
@@ -70,29 +73,44 @@ class LineSplitter:
         return lines
 
 
-def lines_with(literals: Sequence[bytes], lines: bytes) -> Iterator[tuple[int, bytes]]:
+def lines_with(literals: Sequence[bytes], lines: bytes, tally: Tally) -> list[tuple[int, bytes]]:
     """Each whole line that holds one of the literals, without colours, and its position."""
-    if b"\x1b" not in lines:
-        for start, end in _spans(literals, lines):
-            yield start, lines[start:end]
-        return
     # `grep --color` may cut a literal in two, so search without colours and count lines back.
-    plain, originals = _COLOUR.sub(b"", lines), lines.split(b"\n")
-    seen = number = position = 0
-    for start, end in _spans(literals, plain):
-        ahead = plain.count(b"\n", seen, start)
-        position += sum(map(len, originals[number : number + ahead])) + ahead
-        seen, number = start, number + ahead
-        yield position, plain[start:end]
+    plain = _COLOUR.sub(b"", lines) if b"\x1b" in lines else lines
+    # One `find` for each literal is several times quicker than one regular expression, and most
+    # need none. Without their common bytes the lines fall into a few outlines, and a literal can
+    # be in a line only if its outline is in the line's.
+    outlines = plain.translate(None, _COMMON).split(b"\n")
+    tally.lines += len(outlines) - 1
+    distinct = b"\n".join(set(outlines))
+    found = _find([word for word in literals if _outline(word) in distinct], plain)
+    return found if plain is lines else list(_in_colour(found, plain, lines))
 
 
-def _spans(literals: Sequence[bytes], lines: bytes) -> list[tuple[int, int]]:
-    # One `find` for each literal is several times quicker than one regular expression.
+@cache
+def _outline(literal: bytes) -> bytes:
+    return literal.translate(None, _COMMON)
+
+
+def _find(literals: Sequence[bytes], lines: bytes) -> list[tuple[int, bytes]]:
     find, rfind = lines.find, lines.rfind
-    spans = {}
+    found = {}
     for literal in literals:
         at = find(literal)
         while at >= 0:
-            end = spans[rfind(b"\n", 0, at) + 1] = find(b"\n", at)
+            start, end = rfind(b"\n", 0, at) + 1, find(b"\n", at)
+            found[start] = lines[start:end]
             at = find(literal, end)
-    return sorted(spans.items())
+    return sorted(found.items())
+
+
+def _in_colour(
+    found: list[tuple[int, bytes]], plain: bytes, coloured: bytes
+) -> Iterator[tuple[int, bytes]]:
+    lengths = [len(line) + 1 for line in coloured.split(b"\n")]
+    seen = number = position = 0
+    for start, line in found:
+        ahead = plain.count(b"\n", seen, start)
+        position += sum(lengths[number : number + ahead])
+        seen, number = start, number + ahead
+        yield position, line

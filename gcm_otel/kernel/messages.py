@@ -6,7 +6,7 @@ process and file names, which any user can choose.
 
 import re
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from gcm_otel.events import KernelFault
@@ -26,20 +26,25 @@ LITERALS = (
     b"NVRM: ",
     b"SXid (PCI:",
     b"XFS (",
-    b"-fs ",
+    b"EXT4-fs ",
+    b"EXT3-fs ",
+    b"EXT2-fs ",
+    b"F2FS-fs ",
+    b"FAT-fs ",
     b"BTRFS",
     b"emounting filesystem read-only",
-    b" for more than ",
+    b"blocked for more than ",
+    b"in I/O wait for more than ",
     b"mlx5_core ",
     b"AER: ",
     b"severity=Uncorrect",
     b"[Hardware Error]",
     b"Uncorrected hardware memory",
     b"EDAC MC",
-    b"nvidia-peermem",
+    b"ERROR detected invalid context",
     BANNER,
 )
-"""Every message below holds one of these. Each costs a pass over the log; long ones cost least."""
+"""Every message below holds one of these. One with few capitals slows every scan."""
 
 _PCI = r"(?P<pci>[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\.[0-7])?"
 START = re.compile(
@@ -101,7 +106,7 @@ RULES = (
         rf"{_GPU}nv(?:Assert|Check)\w+: .*"
         r"(?:NV_ERR_RESET_REQUIRED|NV_ERR_GPU_IS_LOST|GPU marked for reset)",
     ),
-    Rule("gpu_driver", r"nvidia-peermem \w+:\d+ ERROR "),
+    Rule("gpu_driver", r"nvidia-peermem \w+:\d+ ERROR detected invalid context"),
     Rule(
         "fs_readonly",
         rf"(?:{_FS}\((?P<device>[^\s)]+)\): (?:error: )?)?[Rr]emounting filesystem read-only",
@@ -146,7 +151,11 @@ RULES = (
         r"|Cable error|High [Tt]emperature|timeout\. Will cause a leak|health recovery failed)",
     ),
 )
-_PATTERNS = [(rule, re.compile(rule.pattern)) for rule in RULES]
+
+
+@cache
+def _patterns() -> list[tuple[Rule, re.Pattern[str]]]:
+    return [(rule, re.compile(rule.pattern)) for rule in RULES]
 
 
 @lru_cache(maxsize=1024)
@@ -170,7 +179,7 @@ def recognise(message: str) -> tuple[Finding, Rule | None] | None:
         return None
     if _BOOT.match(message):
         return Boot(), None
-    for rule, pattern in _PATTERNS:
+    for rule, pattern in _patterns():
         if match := pattern.match(message):
             found = match.groupdict()
             fault = KernelFault(

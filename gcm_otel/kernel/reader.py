@@ -67,8 +67,8 @@ class LogReader:
         """`lines` are whole, as from a `LineSplitter`, and begin at `offset`."""
         if offset == 0:  # A log that was pasted may be indented as a whole.
             self._inner = _INNER_INDENT + b" " * (len(lines) - len(lines.lstrip(b" ")))
-        literals = self._literals + (_BYTE_ARRAYS if b'"MESSAGE"' in lines else ())
-        for start, line in lines_with(literals, lines):
+        literals = self._literals + (_BYTE_ARRAYS if b"{" in lines else ())
+        for start, line in lines_with(literals, lines, self._tally):
             line = line.removeprefix(_BOM)
             if b"{" in line and (journal := _JOURNAL_LINE.match(line)):
                 yield from self._journal(line[journal.start(2) :], journal[1], offset + start)

@@ -50,6 +50,8 @@ class LogSource:
                     stack.enter_context(self._path.open("rb")) if self._path else sys.stdin.buffer
                 )
                 for block in self._as_utf8(self._unpacked(cast(io.BufferedReader, file))):
+                    if b"\xa0" in block:  # Web pages and mail turn spaces into no-break ones.
+                        block = block.replace(b"\xc2\xa0", b" ")
                     yield from reader.read(*splitter.feed(block))
         except BrokenPipeError:
             raise

@@ -1,5 +1,6 @@
 """Judges each host of a saved log with the agent's own processors."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,9 @@ from gcm_otel.signals import Batch
 Chain = Sequence[tuple[str, Callable[[Context], Processor[Any]]]]
 """Processors in order: each one's name, and how to build it."""
 
-_FOLD_SIZE = 256
+_FOLD_SIZE = 2048
+_NO_ROOT = Path(os.devnull)
+"""Nothing lies below it. The mounts of the machine that scans say nothing of a log's host."""
 
 
 def offline_processors(config: Path | None) -> list[Chain]:
@@ -40,7 +43,7 @@ def offline_processors(config: Path | None) -> list[Chain]:
     fed = [p for p in pipelines if any(r.partition("/")[0] == "kmsg" for r in p.receivers)]
     chains = dict.fromkeys(tuple(n for n in p.processors if n in offline) for p in fed or pipelines)
     built: list[Chain] = [[(name, specs[name].build) for name in chain] for chain in chains]
-    if not _Boot(NodeIdentity("scan"), built, time.time_ns()).has_judge():
+    if not _Boot(NodeIdentity("scan", root=_NO_ROOT), built, time.time_ns()).has_judge():
         raise ConfigError(
             f"{config}: no pipeline that reads the kernel log has a classify processor"
         )
@@ -139,6 +142,7 @@ class Review:
     def _boot(self, host: str) -> _Boot:
         if host not in self._present:
             # Alerts of two boots must not share an id, and the last boot's id is unknown.
-            node = NodeIdentity(host, boot_id=f"scan-{self._boots}" if self.all_boots else "")
+            boot_id = f"scan-{self._boots}" if self.all_boots else ""
+            node = NodeIdentity(host, boot_id=boot_id, root=_NO_ROOT)
             self._present[host] = _Boot(node, self.chains, self._now_ns)
         return self._present[host]

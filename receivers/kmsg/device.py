@@ -46,7 +46,6 @@ class Device:
                     self.gaps.append(sequence - self.sequence - 1)
             self.sequence = sequence
             fresh.append(line)
-        self._tally.lines += len(fresh)
         return list(self._reader.read(offset, b"\n".join([*fresh, b""])))
 
     def _take(self) -> bytes:

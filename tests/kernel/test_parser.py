@@ -214,6 +214,7 @@ def test_huge_binary_and_malformed_lines_are_counted_and_skipped(size):
     [seen] = sightings(log, size, tally)
     assert log[seen.offset :] == XID.encode() + b"\n"
     assert +tally.skipped == {"too_long": 1, "binary": 1, "malformed": 1}
+    assert tally.lines == 3
 
 
 PIECES = [XID, *OFF_BUS, "\n", "\n", "\x1b[31m", "\0", "[ 1.0] ", '{"MESSAGE":', "n1: ", "4,1,1,-;"]

@@ -41,6 +41,7 @@ SAVED_AS = {
     "utf-16-be in gzip": lambda text: gzip.compress(text.encode("utf-16-be")),
     "latin-1": lambda text: text.encode("latin-1"),
     "grep colours": lambda text: text.replace("VRM", "\x1b[01;31m\x1b[KVRM\x1b[m\x1b[K").encode(),
+    "no-break spaces": lambda text: text.replace(" ", "\xa0").encode(),
     "sparse": lambda text: b"\0" * 100_000 + text.encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }
