@@ -158,11 +158,13 @@ rules:
     summary: A GPU is lost or needs a reset
     description: The driver says that GPU {pci} is lost or needs a reset.
 
-  # The receiver's own deadline has passed by the time that this is 1.
+  # The receiver's own deadline has passed by the time that this is 1. Three readings in a row
+  # tell a hang from a call that was only very slow.
   GpuHung:
     metric: hw.status
     where: {hw.type: gpu, hw.state: hung}
     above: 0
+    confirm: 3
     action: reboot
     companion: true
     incident: [reset, lost, memory, nvlink]
@@ -172,6 +174,7 @@ rules:
   GpuDriverHung:
     metric: gcm.gpu.driver.hung
     above: 0
+    confirm: 3
     action: reboot
     companion: true
     incident: [reset, lost]

@@ -77,12 +77,17 @@ class HealthBoard:
 
     def __init__(self) -> None:
         self._alerts: dict[str, list[Alert]] = {}
+        self._doubts: dict[str, list[str]] = {}
         self._sources: list[tuple[ComponentStatus, bool]] = []
         self._judges: list[ComponentStatus] = []
 
     def post(self, owner: str, alerts: Iterable[Alert]) -> None:
         """Replace the owner's open alerts. Post even none, to show that someone is judging."""
         self._alerts[owner] = list(alerts)
+
+    def doubt(self, owner: str, reasons: Iterable[str]) -> None:
+        """Replace the owner's faults that are seen and not yet alerts, as in a boot's grace."""
+        self._doubts[owner] = sorted(reasons)
 
     def watch_source(self, status: ComponentStatus, optional: bool) -> None:
         self._sources.append((status, optional))
@@ -101,6 +106,7 @@ class HealthBoard:
         ]
         reports = needed + [status.report() for status in self._judges]
         spots = [f"{r.component}: {r.message}" for r in reports if r.condition is not Condition.OK]
+        spots += [reason for reasons in self._doubts.values() for reason in reasons]
         if not needed:
             spots.append("no source of signals was found")
         if not self._alerts:

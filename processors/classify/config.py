@@ -13,8 +13,11 @@ from .rules import AgentAction, Rule, Tuning
 
 class XidTuning(Settings, kw_only=True):
     action: AgentAction | None = None
+    """The repair to ask for."""
     degraded: bool | None = None
+    """Whether the Xid degrades the node, where it has no action."""
     disable: bool | None = None
+    """Raise no alert for this Xid."""
 
     def __post_init__(self) -> None:
         if self.degraded is False and self.action not in (None, "none"):

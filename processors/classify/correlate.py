@@ -88,7 +88,7 @@ class Correlator:
         finding.seen_ns = ledger.now
         was = (finding.verdict, finding.facts, finding.job, incident.device)
         if holder == finding.holders[0]:  # Else two sources would take turns at the evidence.
-            finding.verdict, finding.facts = match.verdict, facts
+            finding.verdict, finding.facts = incident.allowed(match.verdict), facts
         finding.job = job or finding.job
         incident.learn(place)
         if was != (finding.verdict, finding.facts, finding.job, incident.device):
@@ -160,6 +160,7 @@ class Correlator:
         """The incident's finding that `news` repeats, or else `news` itself, now added."""
         if place.subject and not incident.subject:
             self._ledger.move(incident, place.subject)
+        news.verdict = incident.allowed(news.verdict)
         incident.learn(place)
         incident.last_ns = time_ns
         self._ledger.touch(incident)

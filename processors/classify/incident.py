@@ -147,6 +147,13 @@ class Incident(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
             kinds.intersection_update(finding.verdict.incident)
         return bool(kinds)
 
+    def allowed(self, verdict: Verdict) -> Verdict:
+        """A signal's verdict inside this incident, where the site's word on the cause holds."""
+        cause = self.cause
+        if cause and cause.verdict.no_reboot and verdict.action is Action.REBOOT:
+            return msgspec.structs.replace(verdict, action=None)
+        return verdict
+
     def learn(self, place: Place) -> None:
         self.pci = place.pci or self.pci
         self.hw_type = place.hw_type or self.hw_type

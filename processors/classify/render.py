@@ -53,7 +53,7 @@ def _describe(rule: Rule, lead: Finding, incident: Incident, count: int) -> str:
     fields = {
         "node": incident.node,
         "device": incident.device or incident.pci,
-        "pci": incident.pci,
+        "pci": incident.pci or incident.device,
         "count": count,
         "code": lead.code,
         "for": rule.held_for,

@@ -34,6 +34,8 @@ class Verdict(msgspec.Struct, frozen=True, kw_only=True):
     degraded: bool = True
     incident: tuple[str, ...] = ()
     companion: bool = False
+    no_reboot: bool = False
+    """The site has mapped this Xid to no action, which also goes for its companions' reboots."""
 
 
 class Match(NamedTuple):
@@ -64,6 +66,9 @@ class Rulebook:
                 raise SettingError(str(error), "alerts", name, *error.path) from None
         by_code = [_xid_case(code, tuning) for code, tuning in config.xids.items()]
         rules[XID_ALERT] = replace(rules[XID_ALERT], cases=by_code + rules[XID_ALERT].cases)
+        self._unmapped = {
+            code for code, case in zip(config.xids, by_code, strict=True) if case.action == "none"
+        }
         self.rules = {name: rule for name, rule in rules.items() if not rule.disable}
         self.rank = {name: index for index, name in enumerate(self.rules)}
         self._by_signal: dict[tuple[str | None, str | None], list[str]] = {}
@@ -97,8 +102,11 @@ class Rulebook:
     def _match(
         self, signal: tuple[str | None, str | None], attributes: Mapping[str, Any]
     ) -> list[Match]:
+        unmapped = type(code := attributes.get(CODE)) is int and code in self._unmapped
         return [
-            Match(name, self.rules[name], verdict)
+            Match(
+                name, self.rules[name], replace(verdict, no_reboot=unmapped and name == XID_ALERT)
+            )
             for name in self._by_signal.get(signal, ())
             if (verdict := _judge(self.rules[name], attributes))
         ]

@@ -52,19 +52,28 @@ class Case(Settings, kw_only=True):
     """Settings for some of a rule's signals. Each is taken from the first case that has it."""
 
     where: Where
+    """The attributes of the signals that the case is for."""
     action: AgentAction | None = None
+    """As in the rule."""
     degraded: bool | None = None
+    """As in the rule."""
     incident: list[str] | None = None
+    """As in the rule."""
     companion: bool | None = None
+    """As in the rule."""
     disable: bool | None = None
+    """Raise no alert for these signals."""
 
 
 class Reading(Settings, kw_only=True):
     """Evidence from another metric of the same device, gathered while the condition holds."""
 
     metric: str
+    """The metric's name."""
     where: Where = {}
+    """Attributes that its series must have."""
     keep: Literal["max", "min", "last", "count"] = "last"
+    """What to keep of the readings. `count` counts those that were not 0."""
 
 
 class Tuning(Settings, kw_only=True):

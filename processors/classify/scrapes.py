@@ -87,6 +87,15 @@ class Scrapes:
             else:
                 self._busy.discard(position)
         self._values, self._last_ns = watched, now
+        busy = (self._bindings[position] for position in self._busy)
+        self._context.board.doubt(
+            f"{self._context.state.scope}|{self._source}",
+            {
+                f"{b.match.name} {b.place.subject}".rstrip() + " is seen and not yet confirmed"
+                for b in busy
+                if self._in_doubt(b)
+            },
+        )
         if self._unstored and abs(now - self._stored_ns) >= _STORE_EVERY:
             self.store()
 
@@ -99,6 +108,16 @@ class Scrapes:
         else:
             self._context.state.delete(key)
         self._stored_ns, self._unstored = self._last_ns, False
+
+    def _in_doubt(self, binding: _Binding) -> bool:
+        """It waits for a grace or a hold time. A spell of heat under load is normal, though."""
+        return (
+            binding.watch.met
+            and binding.key not in self._ledger.holding
+            and binding.match.verdict.degraded
+            and not binding.match.rule.needs_load
+            and binding.place.node == self._context.node.name
+        )
 
     def _catch_up(self) -> None:
         """A watch that was skipped saw the last scrape all the same."""

@@ -8,7 +8,20 @@ from gcm_otel.events import Health
 from gcm_otel.gpu import metrics
 from gcm_otel.gpu.inventory import Gpu
 from gcm_otel.signals import SECOND, Subject
-from tests.classify.rig import DOUBLE_BIT, GPU, LINK_DOWNS, LOST, NODE, PCI, RAIL_DOWN, REPLAYS, Rig
+from tests.classify.rig import (
+    DOUBLE_BIT,
+    GPU,
+    HUNG,
+    LINK_DOWNS,
+    LOST,
+    NODE,
+    PCI,
+    RAIL_DOWN,
+    REPLAYS,
+    Rig,
+    fault,
+    xid,
+)
 from tests.support.harness import values
 
 HOT = GPU.series(metrics.THROTTLED, "hw_thermal")
@@ -197,3 +210,29 @@ def test_the_active_gauge_returns_to_zero_and_then_goes():
     assert values(batch, "gcm.alert.raised", {"gcm.class": "actionable"}) == [1]
     assert values(batch, "gcm.repair.requests", {"gcm.action": "reboot"}) == [1]
     assert {series.metric for series in batch.series} <= set(rig.processor.metrics)
+
+
+def test_a_fault_inside_the_boot_grace_is_not_health():
+    rig = Rig(uptime=20)
+    board = rig.processor.context.board
+    rig.scrape({RAIL_DOWN: 1})
+    assert rig.alerts == []
+    assert "RailDown mlx5_0:1 is seen and not yet confirmed" in board.blind_spots()
+    rig.scrape({RAIL_DOWN: 0})
+    assert not any("RailDown" in spot for spot in board.blind_spots())
+
+
+def test_one_very_slow_call_asks_for_no_reboot():
+    rig = Rig()
+    for hung in (1, 1, 0, 1, 1):
+        rig.scrape({HUNG: hung})
+    assert rig.requests == []
+    rig.scrape({HUNG: 1})
+    assert [request.alert for request in rig.requests] == ["GpuHung"]
+
+
+def test_an_xid_mapped_to_none_silences_its_companions_reboots():
+    rig = Rig({"xids": {79: "none"}})
+    rig.feed(xid(79), fault("gpu_off_bus", GPU.attributes, pci=PCI), xid(154))
+    rig.scrape({LOST: 1}, times=3)
+    assert (rig.alert.degraded, rig.alert.action, rig.requests) == (True, None, [])
