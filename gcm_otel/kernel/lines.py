@@ -82,8 +82,13 @@ def lines_with(literals: Sequence[bytes], lines: bytes, tally: Tally) -> list[tu
     # be in a line only if its outline is in the line's.
     outlines = plain.translate(None, _COMMON).split(b"\n")
     tally.lines += len(outlines) - 1
-    distinct = b"\n".join(set(outlines))
-    found = _find([word for word in literals if _outline(word) in distinct], plain)
+    distinct = set(outlines)
+    together = b"\n".join(distinct)
+    spans: dict[int, bytes] = {}
+    for literal in literals:
+        if _outline(literal) in together:
+            spans.update(_find(literal, _needle(literal, distinct), plain))
+    found = sorted(spans.items())
     return found if plain is lines else list(_in_colour(found, plain, lines))
 
 
@@ -92,16 +97,20 @@ def _outline(literal: bytes) -> bytes:
     return literal.translate(None, _COMMON)
 
 
-def _find(literals: Sequence[bytes], lines: bytes) -> list[tuple[int, bytes]]:
-    find, rfind = lines.find, lines.rfind
-    found = {}
-    for literal in literals:
-        at = find(literal)
-        while at >= 0:
-            start, end = rfind(b"\n", 0, at) + 1, find(b"\n", at)
-            found[start] = lines[start:end]
-            at = find(literal, end)
-    return sorted(found.items())
+def _needle(literal: bytes, outlines: set[bytes]) -> bytes:
+    """A byte that only the literal's lines have, if there is one: `memchr` is the quickest."""
+    own = _outline(literal)
+    others = b"".join([outline for outline in outlines if own not in outline])
+    return next((bytes([byte]) for byte in own if byte not in others), literal)
+
+
+def _find(literal: bytes, needle: bytes, lines: bytes) -> Iterator[tuple[int, bytes]]:
+    at = lines.find(needle)
+    while at >= 0:
+        start, end = lines.rfind(b"\n", 0, at) + 1, lines.find(b"\n", at)
+        if literal in (line := lines[start:end]):
+            yield start, line
+        at = lines.find(needle, end)
 
 
 def _in_colour(
