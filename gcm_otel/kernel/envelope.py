@@ -30,7 +30,7 @@ _TOKEN = re.compile(
     )""",
     re.VERBOSE,
 )
-_NOT_A_HOST = re.compile(rf"(?i:{_LEVEL})|[+-]?[0:]+|-|UTC|GMT|[A-Z]{{1,3}}[SDE]T")
+_NOT_A_HOST = re.compile(rf"(?i:{_LEVEL})|[+-]?[0:]+|-|[AP]M|UTC|GMT|[A-Z]{{1,3}}[SDE]T")
 _NONE = slice(0, 0)
 
 

@@ -37,6 +37,7 @@ LITERALS = (
     b"in I/O wait for more than ",
     b"mlx5_core ",
     b"AER: ",
+    b"FATAL ",
     b"severity=Uncorrect",
     b"[Hardware Error]",
     b"Uncorrected hardware memory",
@@ -89,7 +90,7 @@ _BTRFS_DEVICE = r"\(device (?P<device>[^\s):]+)(?::? state \w+)?\)"
 _PORT = rf"[\w-]+ {_PCI}: +"
 _HARDWARE = r"(?:mce: |\{\d+\})?\[Hardware Error\]: +"
 _MLX5 = rf"mlx5_core {_PCI}(?: [\w.-]+)?: "
-_HEALTH = r"print_health_info:\d+:\(pid \d+\): +"
+_HEALTH = r"print_health_info:\d+:(?:\(pid \d+\):)? +"
 
 RULES = (
     Rule("gpu_off_bus", rf"{_GPU}GPU has fallen off the bus"),
@@ -132,7 +133,9 @@ RULES = (
         r"(?:INFO: )?task (?P<process>.{1,64}):(?P<pid>\d{1,10}) blocked (?:in I/O wait )?"
         r"for more than \d+ seconds",
     ),
-    Rule("pcie_aer", rf"{_PORT}AER: (?:Multiple )?Uncorrect\w+ \([\w-]+\) error "),
+    Rule("pcie_aer", rf"{_PORT}AER: (?:Multiple )?Uncorrect\w+ (?:\([\w ()-]+\) )?error "),
+    # Where the port contains an error that the device reported, no AER line need follow.
+    Rule("pcie_aer", rf"{_PORT}DPC: .*ERR_(?:NON)?FATAL "),
     Rule("pcie_aer", rf"{_PORT}(?:AER: +)?PCIe Bus Error: severity=Uncorrect"),
     Rule("pcie_aer", rf"{_PORT}AER: can't recover"),
     Rule("pcie_aer", rf"{_PORT}AER: [Dd]evice recovery failed"),
@@ -143,12 +146,13 @@ RULES = (
     Rule("mce", rf"{_HARDWARE}event severity: (?:fatal|recoverable)"),
     Rule("mce", r"mce: Uncorrected hardware memory error"),
     Rule("mce", r"EDAC MC\d+: (?:\d+ )?UE "),
-    Rule("mlx5", rf"{_MLX5}{_HEALTH}(?:Health issue observed|PCI slot is unavailable)"),
+    Rule("mlx5", rf"{_MLX5}{_HEALTH}(?:Health issue observed|PCI slot (?:\d+ )?is unavailable)"),
     Rule("mlx5", rf"{_MLX5}{_HEALTH}synd 0x"),
     Rule(
         "mlx5",
-        rf"{_MLX5}.*(?:Fatal error \d+ detected|health compromised|insufficient power"
-        r"|Cable error|High [Tt]emperature|timeout\. Will cause a leak|health recovery failed)",
+        rf"{_MLX5}.*(?:Fatal error (?:\d+ )?detected|health compromised|insufficient power"
+        r"|Cable error|High [Tt]emperature|timeout\. Will cause a leak"
+        r"|health recovery (?:failed|flow aborted))",
     ),
 )
 
