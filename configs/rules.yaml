@@ -9,6 +9,7 @@
 #   lost           a GPU is off the bus          suspect      an Xid for a person to look at
 #   application    a job's own error             nvlink       a GPU's links
 #   rail           an InfiniBand port            filesystem   a block device
+#   node           every GPU reports it, so it joins the incident of the GPU at fault
 
 rules:
   # ---- The kernel log ----
@@ -34,6 +35,8 @@ rules:
       - where: {gcm.code: 45}
         companion: true
         incident: [reset, lost, memory, nvlink, suspect, application]
+      - where: {gcm.code: 154, gcm.advice: RESTART_BM}
+        incident: [reset, lost, memory, nvlink, suspect, node]
       - where: {gcm.code: 154}
         companion: true
         incident: [reset, lost, memory, nvlink, suspect]
@@ -231,15 +234,25 @@ rules:
     summary: A GPU needs a reset to retire a memory page
     description: GPU {pci} has a bad memory page, which stays in use until a reset.
 
-  # 1 reset, 2 reboot, 4 drain and reset, 6 bus reset, 7 system reboot.
+  # 2 reboot, 7 system reboot.
+  GpuRebootRequired:
+    metric: gcm.gpu.recovery_action
+    equals: [2, 7]
+    action: reboot
+    companion: true
+    incident: [reset, lost, memory, nvlink, suspect, node]
+    summary: The driver asks for a reboot
+    description: The driver asks for a reboot (recovery action {value} on GPU {pci}).
+
+  # 1 reset, 4 drain and reset, 6 bus reset.
   GpuResetRequired:
     metric: gcm.gpu.recovery_action
-    equals: [1, 2, 4, 6, 7]
+    equals: [1, 4, 6]
     action: reboot
     companion: true
     incident: [reset, lost, memory, nvlink, suspect]
-    summary: The driver asks for a GPU reset or a reboot
-    description: The driver asks for a reset of GPU {pci} or a reboot (recovery action {value}).
+    summary: The driver asks for a GPU reset
+    description: The driver asks for a reset of GPU {pci} (recovery action {value}).
 
   # 3 drain peer-to-peer traffic, 5 recover the IMEX domain. Neither asks for a reboot.
   GpuRecoveryPending:

@@ -13,6 +13,9 @@ from .incident import MAX_ITEMS, Finding, Incident, Place, bounded, facts_of, jo
 from .ledger import Ledger
 from .rulebook import CODE, Match
 
+WHOLE_NODE = "node"
+"""The kind of a companion that every device reports, when one of them is at fault."""
+
 _MAX_FINDINGS = 32
 _MAX_LINES = 8
 _LINES_PER_FINDING = 2
@@ -125,6 +128,8 @@ class Correlator:
         near: Iterable[Incident] = here
         if place.subject:
             near = [*here, *(i for i in ledger.at(place.node, "") if i.cause is None)]
+            if verdict.companion and WHOLE_NODE in verdict.incident:
+                near = [*near, *(i for i in ledger.on(place.node) if i.decided)]
         elif verdict.companion:  # It names no device, as with "a GPU is missing".
             near = ledger.on(place.node)
         best, best_fit = None, None

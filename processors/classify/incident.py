@@ -135,6 +135,12 @@ class Incident(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
         return max([finding.gravity for finding in self.findings if finding.live], default=-1)
 
     @property
+    def decided(self) -> bool:
+        """It asks for a repair, or the site has said that its cause gets none."""
+        cause = self.cause
+        return self.gravity > 1 or bool(cause and cause.verdict.no_reboot)
+
+    @property
     def over(self) -> bool:
         """A harmless companion does not keep a degrading incident open."""
         return self.gravity < any(finding.verdict.degraded for finding in self.findings)
@@ -155,6 +161,8 @@ class Incident(msgspec.Struct, kw_only=True, omit_defaults=True, eq=False):
         return verdict
 
     def learn(self, place: Place) -> None:
+        if place.subject not in ("", self.subject):  # Another device only echoes the fault.
+            return
         self.pci = place.pci or self.pci
         self.hw_type = place.hw_type or self.hw_type
         if place.device and (place.device != place.pci or not self.device):

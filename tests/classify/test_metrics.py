@@ -236,3 +236,13 @@ def test_an_xid_mapped_to_none_silences_its_companions_reboots():
     rig.feed(xid(79), fault("gpu_off_bus", GPU.attributes, pci=PCI), xid(154))
     rig.scrape({LOST: 1}, times=3)
     assert (rig.alert.degraded, rig.alert.action, rig.requests) == (True, None, [])
+
+
+@pytest.mark.parametrize(("recovery_action", "alerts"), [(2, 1), (1, 2)])
+def test_gpus_share_an_alert_for_a_reboot_but_not_for_a_reset(recovery_action, alerts):
+    rig = Rig()
+    other = Subject(Gpu(pci="0000:e1:00").attributes())
+    rig.feed(xid(79))
+    asking = {gpu.series(metrics.RECOVERY_ACTION): recovery_action for gpu in (other, GPU)}
+    rig.scrape(asking, times=3)
+    assert len(rig.requests) == alerts

@@ -150,3 +150,31 @@ def test_the_recorded_xid_119_log_is_one_alert():
     result, [alert] = scan(recording("kernel-log/dmesg-with-xid-119.log").read_text())
     assert (result.returncode, alert["pci"], alert["action"]) == (2, "0000:9b:00", "reboot")
     assert alert["device"] == "GPU-509665ad-b600-ac93-3616-d754b23d636d"
+
+
+REBOOT = "154, GPU recovery action changed from 0x0 (None) to 0x2 (Node Reboot Required)"
+EVERY_GPU_ASKS = [f"NVRM: Xid (PCI:0000:{bus}:00): {REBOOT}" for bus in ("1a", "3b", "5d")]
+
+
+def test_a_reboot_that_every_gpu_asks_for_is_one_alert_on_the_gpu_at_fault():
+    _, [alert] = scan(syslog(xid(79), *EVERY_GPU_ASKS))
+    assert (alert["pci"], alert["xid"], alert["action"]) == ("0000:3b:00", 79, "reboot")
+
+
+def test_other_gpus_do_not_ask_for_the_reboot_that_a_site_turned_off(tmp_path):
+    config = tmp_path / "agent.yaml"
+    config.write_text(
+        "receivers: {kmsg: }\n"
+        "processors: {xid: , classify: {xids: {79: none}}}\n"
+        "exporters: {console: }\n"
+        "service: {pipelines: {health: "
+        "{receivers: [kmsg], processors: [xid, classify], exporters: [console]}}}\n"
+    )
+    _, [alert] = scan(syslog(xid(79), *EVERY_GPU_ASKS), "-c", str(config))
+    assert (alert["degraded"], alert["action"]) == (True, None)
+
+
+def test_a_reset_of_another_gpu_is_its_own_alert():
+    reset = EVERY_GPU_ASKS[0].replace("0x2 (Node Reboot", "0x1 (GPU Reset")
+    _, alerts = scan(syslog(xid(79), reset))
+    assert sorted(alert["pci"] for alert in alerts) == ["0000:1a:00", "0000:3b:00"]
