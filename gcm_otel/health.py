@@ -85,6 +85,9 @@ class HealthBoard:
         """Replace the owner's open alerts. Post even none, to show that someone is judging."""
         self._alerts[owner] = list(alerts)
 
+    def has_posted(self, owner: str) -> bool:
+        return owner in self._alerts
+
     def doubt(self, owner: str, reasons: Iterable[str]) -> None:
         """Replace the owner's faults that are seen and not yet alerts, as in a boot's grace."""
         self._doubts[owner] = sorted(reasons)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 
 TICK = 1.0
 CLOSE_TIMEOUT = 2.0
+RELOAD_FLUSH = 1.0
+"""Nothing is read during a reload, so a dead backend must not draw it out."""
 
 
 class Agent:
@@ -83,40 +86,50 @@ class Agent:
         if await attempt(delivery.exporter, delivery.exporter.once) is None:
             self._unfinished.discard(delivery)
 
-    async def stop(self) -> bool:
+    async def stop(self, reloading: bool = False) -> bool:
         """Stop reading, deliver what can be, and keep the rest. True if everything arrived."""
         await _cancel(self._readers)
         self.pipelines.tick()
         self._publish()
         lanes = [lane for delivery in self._deliveries for lane in delivery.lanes]
-        await self._until_flush_deadline(lane.drain() for lane in lanes)
+        limit = RELOAD_FLUSH if reloading else math.inf
+        await self._until_flush_deadline((lane.drain() for lane in lanes), limit)
         await _cancel(self._others)
-        for delivery in self._deliveries:
-            delivery.outbox.spill()
-            events, scrapes = (lane.size() for lane in delivery.lanes)
-            if events or scrapes:
-                log.warning(
-                    "%s: undelivered: %d events are kept for the next run, %d scrapes are dropped",
-                    delivery.exporter.status.label,
-                    events,
-                    scrapes,
-                )
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(CLOSE_TIMEOUT):
                 await _each(self.pipelines.components, lambda component: component.close)
+        for delivery in self._deliveries:
+            delivery.outbox.spill()  # Last, since a receiver can emit until it is closed.
+            self._explain_leftovers(delivery)
         return not self._unfinished and all(d.complete() for d in self._deliveries)
+
+    def _explain_leftovers(self, delivery: Delivery) -> None:
+        status = delivery.exporter.status
+        events, scrapes = (lane.size() for lane in delivery.lanes)
+        if (events or scrapes or delivery in self._unfinished) and not status.report().message:
+            status.fail("no answer before the agent stopped")
+        if events or scrapes:
+            log.warning(
+                "%s: undelivered: %d events are kept for the next run, %d scrapes are dropped",
+                status.label,
+                events,
+                scrapes,
+            )
 
     def _begin(self) -> None:
         for delivery in self._deliveries:
             self._others += [asyncio.create_task(lane.run()) for lane in delivery.lanes]
         self.pipelines.tick()  # Resolves the alerts of an earlier boot before anything is said.
 
-    async def _until_flush_deadline(self, work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    async def _until_flush_deadline(
+        self, work: Iterable[Coroutine[Any, Any, None]], limit: float = math.inf
+    ) -> None:
         left: float = self.config.service.flush_timeout
         if self._flush_by is not None:
             left = max(self._flush_by - time.monotonic(), 2.0)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(asyncio.gather(*work), left)
+            async with asyncio.timeout(min(left, limit)):
+                await asyncio.gather(*work)
 
     async def _keep_time(self) -> None:
         interval = self.config.service.telemetry_interval

@@ -83,7 +83,8 @@ class Lane:
             await asyncio.sleep(max(delay, min(error.after, MAX_RETRY_AFTER)))
             return
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._hurry.wait(), delay)
+            async with asyncio.timeout(delay):
+                await self._hurry.wait()
 
 
 Send = Callable[[], Awaitable[None]]

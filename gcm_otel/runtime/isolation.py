@@ -5,19 +5,22 @@ import logging
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from gcm_otel.component import Component, Poller, Processor
 from gcm_otel.errors import ComponentError, SourceAbsent, explain
 from gcm_otel.runtime.backoff import Backoff
-from gcm_otel.signals import Batch
+from gcm_otel.signals import Batch, Event
 
 log = logging.getLogger(__name__)
 
 PROCESSOR_DEADLINE = 5.0
 PROCESSOR_REST = 30.0
 """How long a processor that hung is left out, so that it cannot stall every batch."""
+MAX_MISSED = 10_000
+"""Events kept for a classifier that failed or is left out."""
 ABSENT_RETRY = 60.0
 
 
@@ -64,15 +67,50 @@ class _Overdue(BaseException):
 
 
 class GuardedProcessor:
-    """Runs a processor on the loop. If it throws or hangs, the batch goes on without it."""
+    """Runs a processor on the loop. If it throws or hangs, the batch goes on without it.
+
+    Cursors move on regardless, so a processor that judges the node gets a second try at each event
+    that it missed. If that fails too, it stays failing: the event may have been a fault.
+    """
 
     def __init__(self, processor: Processor[Any]) -> None:
         self.processor = processor
         self._resting_until = 0.0
+        self._missed: deque[tuple[str, Event]] = deque()
 
     def process(self, batch: Batch) -> None:
-        if self._resting_until and time.monotonic() < self._resting_until:
-            return
+        events = batch.events.copy()
+        late = self._catch_up(batch.time_ns) if self._missed else []
+        if self._resting() or not self._attempt(batch):
+            self._keep(batch.source, events)
+        batch.events[:0] = late
+
+    def _resting(self) -> bool:
+        return time.monotonic() < self._resting_until
+
+    def _keep(self, source: str, events: list[Event]) -> None:
+        if self.processor.context.board.has_posted(self.processor.state.scope):
+            room = MAX_MISSED - len(self._missed)
+            self._missed.extend((source, event) for event in events[:room])
+            if len(events) > room:
+                self._give_up()
+
+    def _catch_up(self, now: int) -> list[Event]:
+        """What the missed events cause. They themselves have been exported already."""
+        caused: list[Event] = []
+        while self._missed and not self._resting():
+            source, missed = self._missed.popleft()
+            batch = Batch(source, now, events=[missed])
+            if not self._attempt(batch):
+                self._give_up()
+            caused += [event for event in batch.events if event is not missed]
+        return caused
+
+    def _give_up(self) -> None:
+        advice = "check the kernel log with `gcm-otel scan`, then reload the agent"
+        self.processor.status.fail(f"some events were never judged: {advice}", "missed")
+
+    def _attempt(self, batch: Batch) -> bool:
         try:
             _within_deadline(self.processor.process, batch)
         except _Overdue:
@@ -83,6 +121,8 @@ class GuardedProcessor:
         else:
             if batch.series or batch.events:  # Coping with a tick proves nothing.
                 self.processor.status.ok("process")
+            return True
+        return False
 
 
 def _interrupt(*_: object) -> None:

@@ -45,20 +45,29 @@ class Service:
                 await stack.enter_async_context(control.serve(folder, verbs))
             except OSError as error:
                 log.warning("`gcm-otel status` will get no answer: %s", explain(error))
-            await (self._read_once() if once else self._serve(store))
+            finished = True
+            if once:
+                finished = await self._read_once()
+            else:
+                await self._serve(store)
             delivered = await self._agent.stop()
             with contextlib.suppress(OSError):
                 (folder / control.REPORT_NAME).write_bytes(verbs["status"]([]))
             await store.close(config.service.flush_timeout)
-            return delivered
+            return finished and delivered
 
-    async def _read_once(self) -> None:
-        tasks = [asyncio.create_task(self._agent.once()), asyncio.create_task(self._signals.get())]
+    async def _read_once(self) -> bool:
+        """False if a signal cut it short."""
+        reading = asyncio.create_task(self._agent.once())
+        tasks = [reading, asyncio.create_task(self._signals.get())]
         done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()
         for task in done:
             task.result()
+        if reading not in done:
+            log.warning("stopped by a signal before everything was read and delivered")
+        return reading in done
 
     async def _serve(self, store: StateStore) -> None:
         self._agent.start()
@@ -71,7 +80,7 @@ class Service:
             except InputError as error:
                 log.error("reload failed, so the old config stays in force: %s", error)
                 continue
-            await self._agent.stop()
+            await self._agent.stop(reloading=True)
             self._agent = Agent(config, store)
             self._agent.start()
             log.info("reloaded the config")

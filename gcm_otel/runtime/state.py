@@ -72,7 +72,8 @@ class StateStore:
         self._waiters.append(waiter)
         self._changed.set()
         try:
-            await asyncio.wait_for(waiter, timeout)
+            async with asyncio.timeout(timeout):
+                await waiter
         except TimeoutError:
             self._waiters = [other for other in self._waiters if other is not waiter]
             return False

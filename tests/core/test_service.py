@@ -4,6 +4,7 @@ import json
 import signal
 import time
 
+from tests.support.fake_nvml import DRIVER, FakeNvml, users
 from tests.support.harness import GCM_OTEL, gcm_otel, process, wait_for, write_yaml
 
 XID = "NVRM: Xid (PCI:0000:3b:00): {}, pid=1, name=a, detail\n"
@@ -100,3 +101,19 @@ def test_with_no_config_it_uses_what_it_finds_and_says_what_it_does_not(tmp_path
     assert result.returncode == 0, result.stderr
     assert "GpuXid" in result.stdout
     assert "receiver:infiniband: absent" in result.stderr
+
+
+def test_once_cut_short_by_a_signal_is_no_success(tmp_path):
+    nvml = FakeNvml(tmp_path)
+    nvml.hang(DRIVER, "Init")
+    pipeline = {"receivers": ["nvml"], "exporters": ["console"]}
+    document = {
+        "receivers": {"nvml": {"library": nvml.library}},
+        "exporters": {"console": None},
+        "service": {"root": tmp_path, "pipelines": {"health": pipeline}},
+    }
+    config = write_yaml(tmp_path / "site.yaml", document)
+    with process([*GCM_OTEL, "run", "--once", "-c", config], tmp_path / "log") as agent:
+        wait_for(lambda: users(nvml))
+    assert agent.returncode == 1
+    assert "stopped by a signal" in (tmp_path / "log").read_text()
