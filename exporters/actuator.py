@@ -43,8 +43,12 @@ class Config(ExporterConfig, kw_only=True):
         super().__post_init__()
         require_positive(self, "heartbeat")
         require_one("token", self.token, self.token_file)
-        url = urlsplit(self.endpoint)
-        if url.scheme not in ("http", "https") or not url.hostname:
+        try:
+            url = urlsplit(self.endpoint)
+            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        except ValueError:
+            valid = False
+        if not valid:
             raise SettingError("write a URL, such as http://127.0.0.1:9470", "endpoint")
 
 
@@ -80,7 +84,10 @@ class ActuatorExporter(Exporter[Config]):
 
     async def once(self) -> None:
         try:
-            await asyncio.wait_for(self._send([]), self.config.timeout)
+            # Python 3.11's `wait_for` can swallow a cancellation, and the heartbeats of a config
+            # that was reloaded away would then go on.
+            async with asyncio.timeout(self.config.timeout):
+                await self._send([])
         except TimeoutError:
             raise ComponentError(f"no answer within {self.config.timeout}") from None
 
