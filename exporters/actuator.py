@@ -5,13 +5,12 @@ import random
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import msgspec
 
 from gcm_otel import __version__
 from gcm_otel.component import Exporter, ExporterConfig
-from gcm_otel.config import Duration, Secret, SettingError
+from gcm_otel.config import Duration, Secret, Url
 from gcm_otel.config.secrets import read_secret, require_one
 from gcm_otel.config.tls import ClientTls
 from gcm_otel.config.values import require_positive
@@ -26,7 +25,7 @@ CHECK_SECONDS = 0.5
 
 
 class Config(ExporterConfig, kw_only=True):
-    endpoint: str = "http://127.0.0.1:9470"
+    endpoint: Url = Url("http://127.0.0.1:9470")
     """The actuator, or an OTLP/HTTP collector that forwards logs to it."""
     token: Secret | None = None
     """A token with the role `agent`."""
@@ -43,13 +42,6 @@ class Config(ExporterConfig, kw_only=True):
         super().__post_init__()
         require_positive(self, "heartbeat")
         require_one("token", self.token, self.token_file)
-        try:
-            url = urlsplit(self.endpoint)
-            valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
-        except ValueError:
-            valid = False
-        if not valid:
-            raise SettingError("write a URL, such as http://127.0.0.1:9470", "endpoint")
 
 
 class ActuatorExporter(Exporter[Config]):

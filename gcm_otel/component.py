@@ -185,6 +185,9 @@ class Processor(Component[ConfigT]):
     offline: ClassVar[bool] = False
     """Whether it needs nothing from the live node, so that it can run over saved logs."""
 
+    follows: ClassVar[Sequence[str]] = ()
+    """The types of processor whose results it uses, and which must therefore come before it."""
+
     def process(self, batch: Batch) -> None:
         """Change the batch's lists in place, without blocking.
 

@@ -28,4 +28,5 @@ async def follow(
             after = page[-1].sequence
         if len(page) < PAGE:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(appended.wait(), POLL_SECONDS)
+                async with asyncio.timeout(POLL_SECONDS):
+                    await appended.wait()

@@ -1,7 +1,7 @@
 """Reading YAML into typed settings, with errors that name the file, the line and the key."""
 
 from gcm_otel.config.document import Node, read_document
-from gcm_otel.config.values import Address, Duration, Secret, Setting, SettingError, Settings
+from gcm_otel.config.values import Address, Duration, Secret, Setting, SettingError, Settings, Url
 
 __all__ = [
     "Address",
@@ -11,5 +11,6 @@ __all__ = [
     "Setting",
     "SettingError",
     "Settings",
+    "Url",
     "read_document",
 ]

@@ -1,5 +1,6 @@
 """The agent's config, in the shape of the OpenTelemetry Collector's."""
 
+import itertools
 import logging
 import os
 from dataclasses import dataclass
@@ -131,6 +132,7 @@ def decode_agent_config(document: Node, root: Path | None = None) -> AgentConfig
         written_at = document.child("service").child("pipelines").child(name)
         for role in Role:
             _check_members(role, getattr(pipeline, role.plural), components[role], written_at)
+        _check_order(pipeline.processors, components[Role.PROCESSOR], written_at)
     config = AgentConfig(file.service, components)
     # Some mistakes, such as one in a rules file, show only when the component is built.
     node = config.identify()
@@ -161,6 +163,12 @@ def _check_members(
             if name.partition("/")[0] in registry.installed(role):
                 message = f'"{name}" is not defined: add it under the top-level "{role.plural}"'
             raise pipeline.error(message, role.plural, index)
+
+
+def _check_order(names: list[str], specs: dict[str, ComponentSpec], pipeline: Node) -> None:
+    for name, later in itertools.combinations(names, 2):
+        if later.partition("/")[0] in getattr(specs[name].type, "follows", ()):
+            raise pipeline.error(f'put "{later}" before "{name}", which uses it', "processors")
 
 
 def _discovery() -> Node:

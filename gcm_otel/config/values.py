@@ -3,6 +3,7 @@
 import ipaddress
 import re
 from typing import Self
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -88,6 +89,22 @@ class Address(Setting):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class Url(str, Setting):
+    """An http or https address."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        try:
+            url = urlsplit(text)
+            host = (url.hostname or "").encode("idna")
+            if url.scheme in ("http", "https") and host and url.port != 0 and " " not in text:
+                return cls(text)
+        except ValueError:
+            pass
+        # The text is not repeated in the message, since it may hold a password.
+        raise ValueError("expected a URL like http://HOST:PORT or https://HOST:PORT")
 
 
 def require_positive(settings: Settings, *fields: str) -> None:

@@ -10,7 +10,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 import msgspec
 
 from gcm_otel.component import ExporterConfig
-from gcm_otel.config import Duration, Secret, SettingError
+from gcm_otel.config import Duration, Secret, SettingError, Url
 from gcm_otel.config.tls import ClientTls
 
 Signal = Literal["metrics", "logs"]
@@ -123,15 +123,10 @@ def _variable(signal: Signal, name: str) -> Choice | None:
 
 
 def _parse_url(text: str, endpoint: Choice) -> SplitResult:
-    # The text is not repeated in the message, since it may hold a password.
     try:
-        url = urlsplit(text)
-        host = (url.hostname or "").encode("idna")
-        if url.scheme in ("http", "https") and host and url.port != 0 and " " not in text:
-            return url
-    except ValueError:
-        pass
-    raise endpoint.error("expected a URL like http://HOST:PORT or https://HOST:PORT")
+        return urlsplit(Url.parse(text))
+    except ValueError as error:
+        raise endpoint.error(str(error)) from None
 
 
 def _insecure(config: OtlpConfig, signal: Signal) -> bool:

@@ -50,8 +50,11 @@ class _RuleFile(Settings):
 
 @cache
 def default_rules() -> dict[str, Rule]:
-    file = resources.files("gcm_otel.configs") / "rules.yaml"
-    return parse_document(file.read_bytes(), Path(str(file))).decode(_RuleFile).rules
+    rules: dict[str, Rule] = {}
+    for file in sorted((resources.files("gcm_otel.configs") / "rules").iterdir(), key=str):
+        if file.name.endswith(".yaml"):
+            rules |= parse_document(file.read_bytes(), Path(str(file))).decode(_RuleFile).rules
+    return rules
 
 
 class Rulebook:

@@ -1,4 +1,4 @@
-"""The rule language. `configs/rules.yaml` is written in it, and so are a site's rules."""
+"""The rule language. `configs/rules/` is written in it, and so are a site's rules."""
 
 import re
 from collections.abc import Mapping

@@ -108,6 +108,12 @@ def test_a_name_that_yaml_would_convert_stays_as_written(name):
     assert load(GOOD.replace("n001", name)).service.node == name
 
 
+def test_processors_in_an_order_that_cannot_work_are_refused():
+    text = f"processors: {{xid: , classify: }}\n{GOOD}      processors: [classify, xid]\n"
+    with pytest.raises(ConfigError, match='put "xid" before "classify"'):
+        load(text)
+
+
 def test_anchors_and_merges_work():
     text = GOOD.replace(
         "  toy:\n    interval: 10s",

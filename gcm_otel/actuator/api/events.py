@@ -41,9 +41,8 @@ async def stream_events(call: Call) -> web.StreamResponse:
             ]
             if chunks or time.monotonic() - spoke > KEEPALIVE_SECONDS:
                 spoke = time.monotonic()
-                await asyncio.wait_for(
-                    response.write(b"".join(chunks) or b":\n\n"), STALLED_SECONDS
-                )
+                async with asyncio.timeout(STALLED_SECONDS):
+                    await response.write(b"".join(chunks) or b":\n\n")
     return response
 
 

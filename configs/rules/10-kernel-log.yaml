@@ -1,0 +1,137 @@
+# The kernel log.
+
+rules:
+  GpuXid:
+    event: gcm.kernel.fault
+    where: {gcm.kind: xid}
+    codes: xids
+    summary: The GPU driver reported an Xid error
+    description: "GPU {pci} reported Xid {code} ({mnemonic}): {meaning}"
+    evidence:
+      meaning: gcm.meaning
+      advice: gcm.advice
+      detail: gcm.detail
+      pid: gcm.pid
+      process: gcm.process
+      gpu_instance: gcm.gpu_instance
+      mig_uuids: gcm.mig.uuids
+    # An Xid that is unknown, or that NVIDIA says to investigate, degrades the node and no more.
+    incident: [suspect]
+    cases:
+      # The driver's clean-up (45) and its advice (154) follow faults of any kind.
+      - where: {gcm.code: 45}
+        companion: true
+        incident: [reset, lost, memory, nvlink, suspect, application]
+      - where: {gcm.code: 154, gcm.advice: RESTART_BM}
+        incident: [reset, lost, memory, nvlink, suspect, node]
+      - where: {gcm.code: 154}
+        companion: true
+        incident: [reset, lost, memory, nvlink, suspect]
+      # A remap that failed leaves bad memory in use, and no reboot mends it.
+      - where: {gcm.code: 64}
+        action: migrate
+      # What the driver did about a memory error, and where the error was.
+      - where: {gcm.code: [63, 64, 94, 171, 172]}
+        companion: true
+        incident: [memory]
+      - where: {gcm.code: [48, 95, 140]}
+        incident: [reset, memory]
+      - where: {gcm.code: [79, 119, 120]}
+        incident: [reset, lost]
+      - where: {gcm.code: [74, 144, 145, 146, 147, 148, 149, 150], gcm.impact: reset}
+        incident: [reset, nvlink]
+      - where: {gcm.impact: reset}
+        action: reboot
+        incident: [reset]
+      - where: {gcm.impact: [application, harmless]}
+        degraded: false
+        incident: [application]
+
+  NvSwitchSxid:
+    event: gcm.kernel.fault
+    where: {gcm.kind: sxid}
+    codes: sxids
+    summary: The NVSwitch driver reported an SXid error
+    description: "NVSwitch {pci} reported SXid {code}: {meaning}"
+    evidence: {meaning: gcm.meaning, advice: gcm.advice, detail: gcm.detail}
+    cases:
+      - {where: {gcm.impact: reset}, action: reboot}
+      - {where: {gcm.impact: [application, harmless]}, degraded: false}
+
+  GpuOffBus:
+    event: gcm.kernel.fault
+    where: {gcm.kind: gpu_off_bus}
+    action: reboot
+    companion: true
+    incident: [lost]
+    summary: A GPU fell off the bus
+    description: GPU {pci} no longer answers on the PCIe bus.
+
+  # The driver tries again at each open, and a wrong driver or firmware fails the same way after a
+  # reboot. A GPU that stays unusable shows as lost or missing, and those ask for the repair.
+  GpuInitFailed:
+    event: gcm.kernel.fault
+    where: {gcm.kind: gpu_init_failed}
+    companion: true
+    incident: [reset, lost]
+    summary: The driver could not initialise a GPU
+    description: "The driver could not initialise a GPU: {message}"
+    evidence: {detail: gcm.detail}
+
+  FilesystemReadOnly:
+    event: gcm.kernel.fault
+    where: {gcm.kind: fs_readonly}
+    action: reprovision
+    listed_devices_only: true
+    companion: true
+    incident: [filesystem]
+    summary: A filesystem became read-only
+    description: The kernel made the filesystem on {device} read-only after an error.
+
+  XfsShutdown:
+    event: gcm.kernel.fault
+    where: {gcm.kind: xfs_shutdown}
+    action: reprovision
+    listed_devices_only: true
+    companion: true
+    incident: [filesystem]
+    summary: An XFS filesystem shut down
+    description: XFS shut down the filesystem on {device} after an error.
+
+  FilesystemError:
+    event: gcm.kernel.fault
+    where: {gcm.kind: fs_error}
+    companion: true
+    incident: [filesystem]
+    summary: A filesystem reported an error
+    description: "The filesystem on {device} reported an error: {message}"
+
+  # Slow shared storage blocks tasks on healthy nodes. The kernel repeats the message every two
+  # minutes by default, so a quarter of an hour without one means that it has passed.
+  HungTask:
+    event: gcm.kernel.fault
+    where: {gcm.kind: hung_task}
+    quiet: 15m
+    summary: A task is blocked in the kernel
+    description: "A task is stuck in the kernel: {message}"
+    evidence: {pid: gcm.pid, process: gcm.process}
+
+  PcieError:
+    event: gcm.kernel.fault
+    where: {gcm.kind: pcie_aer}
+    companion: true
+    incident: [lost]
+    summary: A PCIe device reported an uncorrectable error
+    description: "PCIe device {pci} reported an uncorrectable error: {message}"
+
+  MachineCheck:
+    event: gcm.kernel.fault
+    where: {gcm.kind: mce}
+    summary: The CPU reported a machine check
+    description: "The CPU reported a hardware error: {message}"
+
+  NetworkAdapterError:
+    event: gcm.kernel.fault
+    where: {gcm.kind: mlx5}
+    summary: A network adapter reported an error
+    description: "The mlx5 adapter {device} reported an error: {message}"
