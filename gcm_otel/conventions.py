@@ -21,6 +21,18 @@ GPU_INSTANCE = "gcm.gpu_instance"
 NODE = "gcm.node"
 """Set where a signal is about another node than the agent's own."""
 
+# The workload. Where several share a GPU, each value lists them, comma-separated and in step.
+JOB_ID = "gcm.job.id"
+"""Slurm's raw job id."""
+JOB_ARRAY = "gcm.job.array"
+"""An array task's name, such as `42_3`."""
+JOB_USER = "gcm.job.user"
+JOB_ACCOUNT = "gcm.job.account"
+JOB_PARTITION = "gcm.job.partition"
+K8S_NAMESPACE = "k8s.namespace.name"
+K8S_POD = "k8s.pod.name"
+K8S_CONTAINER = "k8s.container.name"
+
 JOB_PREFIXES = ("gcm.job.", "k8s.")
 """Attributes that name a workload. They come and go, and are no part of a device's identity."""
 

@@ -14,7 +14,7 @@ from gcm_otel.text import printable
 
 BAD_INPUT = 3
 
-COMMANDS = ("actuator", "components", "demo", "run", "scan", "status", "validate", "xid")
+COMMANDS = ("actuator", "components", "demo", "run", "scan", "status", "top", "validate", "xid")
 """Each is a module of this package with a `command`."""
 
 
