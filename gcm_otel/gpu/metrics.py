@@ -111,6 +111,30 @@ INFO = Metric(
     ("hw.serial_number", "hw.driver_version", "hw.firmware_version", "gcm.gpu.minor"),
 )
 
+# Only DCGM has these. A MIG instance has its own activity, with `gcm.gpu_instance` set.
+ACTIVITY = Metric(
+    "gcm.gpu.activity",
+    GAUGE,
+    "1",
+    "Share of cycles in which a unit worked: graphics, sm, sm_occupancy, tensor, dram, fp64, fp32 "
+    "or fp16.",
+    ("gcm.unit",),
+)
+PCIE_THROUGHPUT = Metric(
+    "gcm.gpu.pcie.throughput",
+    GAUGE,
+    "By/s",
+    "PCIe traffic, headers included: transmit or receive.",
+    ("network.io.direction",),
+)
+HEALTH_WATCH = Metric(
+    "gcm.gpu.health_watch",
+    GAUGE,
+    "{result}",
+    "The verdict of one of DCGM's health watches: 0 pass, 1 warning, 2 failure.",
+    ("gcm.watch",),
+)
+
 # These are about the node, and carry no GPU's attributes.
 COUNT = Metric("gcm.gpu.visible", UPDOWN, "{gpu}", "GPUs that the driver lists.")
 MISSING = Metric("gcm.gpu.missing", UPDOWN, "{gpu}", "GPUs expected and not listed.")
