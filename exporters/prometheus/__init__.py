@@ -4,6 +4,7 @@ import asyncio
 import os
 import socket
 import time
+from typing import Literal
 
 from aiohttp import web
 
@@ -13,7 +14,9 @@ from gcm_otel.config.tls import ServerTls
 from gcm_otel.errors import ComponentError
 from gcm_otel.signals import Batch, Event
 
-from .page import CONTENT_TYPE, Page
+from .dcgm import DcgmView
+from .page import Page
+from .text import CONTENT_TYPE
 
 
 class Config(ExporterConfig, kw_only=True):
@@ -21,13 +24,17 @@ class Config(ExporterConfig, kw_only=True):
     """Where /metrics is served. For a Prometheus on another machine, write `0.0.0.0:9469`."""
     tls: ServerTls | None = None
     """Serve HTTPS."""
+    names: Literal["otlp", "dcgm-exporter", "both"] = "otlp"
+    """Serve the names that OTLP gives, dcgm-exporter's default GPU metrics, or both."""
 
 
 class PrometheusExporter(Exporter[Config]):
     """Serves the latest metrics on /metrics, under the names that OTLP gives them in Prometheus."""
 
     def setup(self) -> None:
-        self._page = Page(self.node.resource())
+        names = self.config.names
+        dcgm = DcgmView(self.node.name, self.context.board) if names != "otlp" else None
+        self._page = Page(self.node.resource(), own_names=names != "dcgm-exporter", dcgm=dcgm)
         self._tls = self.config.tls.context() if self.config.tls else None
 
     def wants(self, event: Event) -> bool:

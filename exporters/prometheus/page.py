@@ -1,45 +1,38 @@
-"""Prometheus's text format, from the latest batch of each source."""
+"""The page: the latest batch of each source."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from gcm_otel.signals import Batch, Kind, Series
 
 from . import names
+from .dcgm import DcgmView
+from .text import Sample, exposition, sample
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MISSED_READINGS = 3
 """After this many intervals of silence a source's points are unknown, and so left out."""
 UNSCHEDULED_LIFETIME = 300.0
 """For a batch that names no interval: as long as Prometheus itself looks back."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Sample:
-    """All of a sample's text but its value."""
-
-    family: str
-    header: str
-    prefix: str
-
-
 @dataclass(slots=True)
 class _Reading:
     batch: Batch
     expires: float
-    samples: list[_Sample] | None
+    samples: list[Sample] | None
     """Made at the first scrape, and kept while the source's series stay the same."""
 
 
 class Page:
     """`now` is in seconds, on a clock that never steps."""
 
-    def __init__(self, resource: Mapping[str, str]) -> None:
+    def __init__(
+        self, resource: Mapping[str, str], *, own_names: bool = True, dcgm: DcgmView | None = None
+    ) -> None:
+        self._own_names, self._dcgm = own_names, dcgm
         self._target = names.target_labels(resource)
-        self._info = self._sample(
-            "target_info", "gauge", "Target metadata", names.info_labels(resource)
-        )
+        info = names.info_labels(resource) | self._target
+        self._info = sample("target_info", "gauge", "Target metadata", info)
         self._readings: dict[str, _Reading] = {}
 
     def update(self, batch: Batch, now: float) -> None:
@@ -49,46 +42,25 @@ class Page:
         self._readings[batch.source] = _Reading(batch, now + lifetime, samples)
 
     def render(self, now: float) -> bytes:
-        self._readings = {name: r for name, r in self._readings.items() if now < r.expires}
-        # A family's samples must stand together, and none twice, though two sources report it.
-        families = {self._info.family: (self._info.header, {self._info.prefix: "1"})}
-        for _, reading in sorted(self._readings.items()):
-            if reading.samples is None:
-                reading.samples = [self._translate(series) for series in reading.batch.series]
-            for sample, value in zip(reading.samples, reading.batch.values, strict=True):
-                if sample.family not in families:
-                    families[sample.family] = (sample.header, {})
-                families[sample.family][1].setdefault(sample.prefix, _number(value))
-        lines = []
-        for header, samples in families.values():
-            lines.append(header)
-            lines += [f"{prefix} {value}\n" for prefix, value in samples.items()]
-        return "".join(lines).encode()
+        self._readings = {name: r for name, r in sorted(self._readings.items()) if now < r.expires}
+        return exposition(self._points())
 
-    def _translate(self, series: Series) -> _Sample:
+    def _points(self) -> Iterator[tuple[Sample, float]]:
+        readings = self._readings.values()
+        if self._own_names:
+            yield self._info, 1
+            for reading in readings:
+                if reading.samples is None:
+                    reading.samples = [self._translate(series) for series in reading.batch.series]
+                yield from zip(reading.samples, reading.batch.values, strict=True)
+        if self._dcgm:
+            yield from self._dcgm.points(
+                [series for reading in readings for series in reading.batch.series],
+                [value for reading in readings for value in reading.batch.values],
+            )
+
+    def _translate(self, series: Series) -> Sample:
         metric = series.metric
         kind = "counter" if metric.kind is Kind.COUNTER else "gauge"
-        labels = names.labels(series.attributes)
-        return self._sample(names.metric_name(metric), kind, metric.description, labels)
-
-    def _sample(self, name: str, kind: str, about: str, labels: Mapping[str, str]) -> _Sample:
-        pairs = ",".join(
-            '{}="{}"'.format(key, _escape(value).replace('"', r"\""))
-            for key, value in sorted({**labels, **self._target}.items())
-            if value  # To Prometheus, an empty label is no label.
-        )
-        header = f"# HELP {name} {_escape(about or name)}\n# TYPE {name} {kind}\n"
-        return _Sample(name, header, f"{name}{{{pairs}}}")
-
-
-def _escape(text: str) -> str:
-    valid = text.encode(errors="backslashreplace").decode()
-    return valid.replace("\\", r"\\").replace("\n", r"\n")
-
-
-def _number(value: float) -> str:
-    if isinstance(value, int):
-        return str(int(value))
-    if math.isfinite(value):
-        return repr(float(value))
-    return "NaN" if math.isnan(value) else "+Inf" if value > 0 else "-Inf"
+        labels = names.labels(series.attributes) | self._target
+        return sample(names.metric_name(metric), kind, metric.description, labels)
