@@ -1,0 +1,137 @@
+# The node around the GPUs: Node Problem Detector, Kubernetes, disks and reachability.
+
+rules:
+  # These two join the kernel log's alert for the same device.
+  NpdReadonlyFilesystem:
+    metric: gcm.npd.condition
+    where: {gcm.condition: ReadonlyFilesystem}
+    above: 0
+    action: reprovision
+    companion: true
+    incident: [filesystem]
+    summary: Node Problem Detector reports a read-only filesystem
+    description: "Node Problem Detector saw a filesystem become read-only (device: {device})."
+    evidence: {pod_volume: gcm.pod_volume}
+    cases:
+      - {where: {gcm.pod_volume: "true"}, action: none}
+
+  NpdXfsShutdown:
+    metric: gcm.npd.condition
+    where: {gcm.condition: XfsShutdown}
+    above: 0
+    action: reprovision
+    companion: true
+    incident: [filesystem]
+    summary: Node Problem Detector reports an XFS shutdown
+    description: "Node Problem Detector saw an XFS filesystem shut down (device: {device})."
+    evidence: {pod_volume: gcm.pod_volume}
+    cases:
+      - {where: {gcm.pod_volume: "true"}, action: none}
+
+  KernelDeadlock:
+    metric: gcm.npd.condition
+    where: {gcm.condition: KernelDeadlock}
+    above: 0
+    action: reboot
+    companion: true
+    incident: [deadlock]
+    summary: Node Problem Detector reports a kernel deadlock
+
+  # A runtime that keeps dying takes the kubelet with it.
+  FrequentContainerdRestart:
+    metric: gcm.npd.condition
+    where: {gcm.condition: FrequentContainerdRestart}
+    above: 0
+    action: reboot
+    companion: true
+    incident: [runtime]
+    summary: containerd keeps restarting
+
+  FrequentKubeletRestart:
+    metric: gcm.npd.condition
+    where: {gcm.condition: FrequentKubeletRestart}
+    above: 0
+    action: reboot
+    companion: true
+    incident: [runtime]
+    summary: The kubelet keeps restarting
+
+  NpdCondition:
+    metric: gcm.npd.condition
+    above: 0
+    by: [gcm.condition]
+    summary: Node Problem Detector reports a problem
+    description: Node Problem Detector reports {condition} on {node}.
+    evidence: {condition: gcm.condition}
+    cases:
+      - disable: true
+        where:
+          gcm.condition:
+            - ReadonlyFilesystem
+            - XfsShutdown
+            - KernelDeadlock
+            - FrequentContainerdRestart
+            - FrequentKubeletRestart
+
+  # The kubelet's defaults: it evicts pods below 10% of free space or 5% of free inodes.
+  DiskPressure:
+    metric: gcm.host.disk.utilization
+    above: 0.9
+    clear_for: 2m
+    by: [gcm.mount]
+    companion: true
+    incident: [disk]
+    summary: A filesystem is nearly full
+    description: "The filesystem at {mount} is nearly full: {value} of its space is used."
+    evidence:
+      mount: gcm.mount
+      available_bytes: {metric: gcm.host.disk.available}
+
+  InodePressure:
+    metric: gcm.host.disk.inode_utilization
+    above: 0.95
+    clear_for: 2m
+    by: [gcm.mount]
+    companion: true
+    incident: [disk]
+    summary: A filesystem is running out of inodes
+    description: "The filesystem at {mount} is running out of inodes: {value} of them are used."
+    evidence: {mount: gcm.mount}
+
+  KubeletDiskPressure:
+    metric: gcm.kubernetes.condition
+    where: {gcm.condition: DiskPressure}
+    above: 0
+    companion: true
+    incident: [disk]
+    summary: The kubelet reports disk pressure
+    description: The kubelet on {node} reports disk pressure.
+
+  # A file server that is slow for one reading is not yet a fault.
+  MountHung:
+    metric: gcm.host.disk.hung
+    above: 0
+    confirm: 2
+    by: [gcm.mount]
+    summary: A mount does not answer
+    description: The mount {mount} does not answer.
+    evidence: {mount: gcm.mount}
+
+  # The network or the control plane is as likely at fault as the node, so these repair nothing.
+  HostUnreachable:
+    metric: gcm.host.unreachable
+    above: 0
+    confirm: 3
+    companion: true
+    incident: [down]
+    summary: A host cannot be reached
+    description: "{node} takes no TCP connection."
+
+  NodeNotReady:
+    metric: gcm.kubernetes.not_ready
+    above: 0
+    confirm: 2
+    companion: true
+    incident: [down]
+    summary: A Kubernetes node is not ready
+    description: Kubernetes reports {node} as NotReady.

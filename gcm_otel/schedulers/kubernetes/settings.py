@@ -1,0 +1,69 @@
+"""Which cluster to talk to, and as whom."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gcm_otel.config import Settings
+from gcm_otel.errors import ComponentError, SourceAbsent, explain
+from gcm_otel.text import unknown
+
+if TYPE_CHECKING:
+    from lightkube import KubeConfig, SingleConfig
+
+
+class KubernetesSettings(Settings, kw_only=True):
+    kubeconfig: Path | None = None
+    """A kubeconfig file. The default is `$KUBECONFIG`, else the pod's service account."""
+    context: str | None = None
+    """The kubeconfig's context. The default is its current one."""
+
+    def load(self) -> "SingleConfig":
+        """Never `~/.kube/config` unasked: that is a person's, and may name any cluster."""
+        listed = os.environ.get("KUBECONFIG", "").split(os.pathsep)
+        paths = [self.kubeconfig] if self.kubeconfig else [Path(p) for p in listed if p]
+        if not paths:
+            return self._in_cluster()
+        files = [_read(path) for path in [p for p in paths if p.expanduser().exists()] or paths]
+        where = ", ".join(map(str, paths))
+        name = self.context or next((f.current_context for f in files if f.current_context), None)
+        if name is None:
+            raise ComponentError(f'{where} has no current context: set "context"')
+        file = next((file for file in files if name in file.contexts), None)
+        if file is None:
+            known = [context for file in files for context in file.contexts]
+            raise ComponentError(f"{where}: {unknown('context', name, known)}")
+        context = file.contexts[name]
+        if context.cluster not in file.clusters or context.user not in file.users:
+            raise ComponentError(f'{file.fname} lacks the cluster or the user of context "{name}"')
+        config = file.get(name)
+        assert config is not None
+        return config
+
+    def _in_cluster(self) -> "SingleConfig":
+        from lightkube import ConfigError, KubeConfig
+
+        if self.context:
+            raise ComponentError('"context" needs a kubeconfig: set "kubeconfig" or KUBECONFIG')
+        if not os.environ.get("KUBERNETES_SERVICE_HOST"):
+            raise SourceAbsent('this is not a pod: set "kubeconfig" or KUBECONFIG')
+        try:
+            config = KubeConfig.from_service_account().get()
+        except (ConfigError, OSError, KeyError) as error:
+            raise ComponentError(f"cannot use the pod's service account: {error}") from None
+        assert config is not None
+        return config
+
+
+def _read(path: Path) -> "KubeConfig":
+    import yaml
+    from lightkube import KubeConfig
+
+    path = path.expanduser()
+    try:
+        return KubeConfig.from_dict(yaml.safe_load(path.read_bytes()), path)
+    except OSError as error:
+        raise ComponentError(f"cannot read the kubeconfig {explain(error)}") from None
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
+        # The parser's message quotes the file, which holds credentials.
+        raise ComponentError(f"{path} is not a valid kubeconfig") from None

@@ -1,0 +1,222 @@
+"""A real Kubernetes control plane on loopback. There is no kubelet: the helpers play it."""
+
+import contextlib
+import secrets
+import ssl
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import httpx2
+import trustme
+from lightkube import ApiError, Client, KubeConfig
+from lightkube.resources.apps_v1 import DaemonSet
+from lightkube.resources.core_v1 import Node, Pod
+
+from tests.support.backends import SERVERS, program
+from tests.support.harness import free_port, listening, process, wait_for, write_yaml
+
+GPU = "nvidia.com/gpu"
+USERS = {"admin": "system:masters", "limited": "limited"}
+
+
+@dataclass
+class Cluster:
+    url: str
+    kubeconfig: Path
+    """Its current context is `admin`. The context and user `limited` has no rights until bound."""
+    client: Client
+
+    def add_node(self, name, *, gpus=8, boot_id="boot-1", labels=None, ready=True):
+        resources = {"cpu": "64", "pods": "110", GPU: str(gpus)}
+        conditions = [_condition("Ready", ready)]
+        conditions += [_condition(f"{kind}Pressure", False) for kind in ("Memory", "Disk", "PID")]
+        metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}}
+        self.client.create(Node.from_dict({"metadata": metadata}))
+        self._node_status(
+            name,
+            capacity=resources,
+            allocatable=resources,
+            conditions=conditions,
+            nodeInfo={"bootID": boot_id},
+        )
+
+    def set_condition(self, node, kind, status, reason="", message=""):
+        """`status` is True, False or "Unknown"."""
+        self._node_status(node, conditions=[_condition(kind, status, reason, message)])
+
+    def set_boot_id(self, node, boot_id):
+        self._node_status(node, nodeInfo={"bootID": boot_id})
+
+    def cordon(self, node, cordoned=True):
+        self.client.patch(Node, node, {"spec": {"unschedulable": cordoned}})
+
+    def add_pod(self, name, node, *, namespace="default", gpus=0, labels=None, daemon_set=None):
+        """A pod that is Running and Ready: a Pending one would bypass disruption budgets."""
+        container = {"name": "main", "image": "none"}
+        if gpus:
+            container["resources"] = {"limits": {GPU: str(gpus)}}
+        metadata = {"name": name, "namespace": namespace, "labels": labels or {}}
+        if daemon_set:
+            metadata["ownerReferences"] = [self._daemon_set(daemon_set, namespace)]
+        spec = {"nodeName": node, "containers": [container]}
+        self.client.create(Pod.from_dict({"metadata": metadata, "spec": spec}))
+        self.set_phase(name, "Running", namespace)
+
+    def set_phase(self, pod, phase, namespace="default"):
+        status = {"phase": phase, "conditions": [_condition("Ready", phase == "Running")]}
+        self.client.patch(Pod.Status, pod, {"status": status}, namespace=namespace)
+
+    def finish_deletions(self):
+        """End the pods that are terminating, and return their names."""
+        pods = [pod.metadata for pod in self.client.list(Pod, namespace="*")]
+        ending = [pod for pod in pods if pod.deletionTimestamp]
+        for pod in ending:
+            self._delete(Pod, pod.name, namespace=pod.namespace)
+        return [pod.name for pod in ending]
+
+    def clear(self):
+        """Remove every pod and node, so that tests can share one cluster."""
+        for pod in list(self.client.list(Pod, namespace="*")):
+            self._delete(Pod, pod.metadata.name, namespace=pod.metadata.namespace)
+        self.client.deletecollection(Node)
+
+    def _delete(self, kind, name, **where):
+        with _unless(404):
+            self.client.delete(kind, name, grace_period=0, **where)
+
+    def _node_status(self, name, **status):
+        self.client.patch(Node.Status, name, {"status": status})
+
+    def _daemon_set(self, name, namespace):
+        template = {
+            "metadata": {"labels": {"app": name}},
+            "spec": {"containers": [{"name": "main", "image": "none"}]},
+        }
+        spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+        with _unless(409):
+            owner = DaemonSet.from_dict({"metadata": {"name": name}, "spec": spec})
+            self.client.create(owner, namespace=namespace)
+        uid = self.client.get(DaemonSet, name, namespace=namespace).metadata.uid
+        return {
+            "apiVersion": "apps/v1",
+            "kind": "DaemonSet",
+            "name": name,
+            "uid": uid,
+            "controller": True,
+        }
+
+
+@contextlib.contextmanager
+def _unless(code):
+    try:
+        yield
+    except ApiError as error:
+        if error.status.code != code:
+            raise
+
+
+def _condition(kind, status, reason="", message=""):
+    now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    return {
+        "type": kind,
+        "status": str(status),
+        "reason": reason,
+        "message": message,
+        "lastTransitionTime": now,
+    }
+
+
+@contextlib.contextmanager
+def kubernetes_cluster(folder, *, disruption_controller=False):
+    """etcd and kube-apiserver. Without the controller, a disruption budget allows no eviction."""
+    folder.mkdir(parents=True, exist_ok=True)
+    etcd, peer, port = free_port(), free_port(), free_port()
+    url, etcd_url = f"https://127.0.0.1:{port}", f"http://127.0.0.1:{etcd}"
+    peer_url = f"http://127.0.0.1:{peer}"
+    kubeconfig, token = _credentials(folder, url)
+    with contextlib.ExitStack() as stack:
+
+        def start(name, *flags, ready=lambda: True):
+            log = folder / f"{name}.log"
+            child = stack.enter_context(process([program(name, SERVERS / "kube/bin"), *flags], log))
+            stack.callback(child.kill)  # Its data is thrown away, and a clean stop takes seconds.
+
+            def started():
+                assert child.poll() is None, f"{name} ended:\n{log.read_text()[-3000:]}"
+                with contextlib.suppress(httpx2.HTTPError):
+                    return ready()
+
+            wait_for(started, timeout=120)
+
+        start(
+            "etcd",
+            f"--data-dir={folder / 'etcd'}",
+            f"--listen-client-urls={etcd_url}",
+            f"--advertise-client-urls={etcd_url}",
+            f"--listen-peer-urls={peer_url}",
+            f"--initial-advertise-peer-urls={peer_url}",
+            f"--initial-cluster=default={peer_url}",
+            ready=lambda: listening(etcd),
+        )
+        http = httpx2.Client(
+            base_url=url,
+            verify=ssl.create_default_context(cafile=folder / "ca.crt"),
+            headers={"Authorization": f"Bearer {token}"},
+            trust_env=False,
+        )
+        stack.enter_context(http)
+        start(
+            "kube-apiserver",
+            f"--etcd-servers={etcd_url}",
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            "--endpoint-reconciler-type=none",
+            f"--secure-port={port}",
+            f"--cert-dir={folder / 'certs'}",
+            f"--tls-cert-file={folder / 'server.crt'}",
+            f"--tls-private-key-file={folder / 'server.key'}",
+            f"--token-auth-file={folder / 'tokens.csv'}",
+            "--authorization-mode=RBAC",
+            f"--service-account-key-file={folder / 'server.key'}",
+            f"--service-account-signing-key-file={folder / 'server.key'}",
+            "--service-account-issuer=https://localhost",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            "--disable-admission-plugins=ServiceAccount",
+            ready=lambda: all(
+                http.get(path).is_success for path in ("/readyz", "/api/v1/namespaces/default")
+            ),
+        )
+        if disruption_controller:
+            start(
+                "kube-controller-manager",
+                f"--kubeconfig={kubeconfig}",
+                "--controllers=disruption",
+                "--leader-elect=false",
+                "--secure-port=0",
+            )
+        client = Client(KubeConfig.from_file(kubeconfig), trust_env=False)
+        stack.callback(client.close)
+        yield Cluster(url, kubeconfig, client)
+
+
+def _credentials(folder, url):
+    """Writes the certificates and tokens. Returns the kubeconfig and the admin's token."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.crt")
+    server = authority.issue_cert("127.0.0.1")
+    server.cert_chain_pems[0].write_to_path(folder / "server.crt")
+    server.private_key_pem.write_to_path(folder / "server.key")
+    tokens = {user: secrets.token_hex(16) for user in USERS}
+    rows = [f"{tokens[user]},{user},{user},{group}\n" for user, group in USERS.items()]
+    (folder / "tokens.csv").write_text("".join(rows))
+    cluster = {"server": url, "certificate-authority": folder / "ca.crt"}
+    document = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "admin",
+        "clusters": [{"name": "test", "cluster": cluster}],
+        "users": [{"name": user, "user": {"token": tokens[user]}} for user in USERS],
+        "contexts": [{"name": u, "context": {"cluster": "test", "user": u}} for u in USERS],
+    }
+    return write_yaml(folder / "kubeconfig", document), tokens["admin"]
