@@ -36,6 +36,7 @@ rules:
     companion: true
     incident: [deadlock]
     summary: Node Problem Detector reports a kernel deadlock
+    description: Node Problem Detector saw a task on {node} stay blocked in the kernel.
 
   # A runtime that keeps dying takes the kubelet with it.
   FrequentContainerdRestart:
@@ -46,6 +47,7 @@ rules:
     companion: true
     incident: [runtime]
     summary: containerd keeps restarting
+    description: Node Problem Detector saw containerd on {node} restart too often.
 
   FrequentKubeletRestart:
     metric: gcm.npd.condition
@@ -55,6 +57,7 @@ rules:
     companion: true
     incident: [runtime]
     summary: The kubelet keeps restarting
+    description: Node Problem Detector saw the kubelet on {node} restart too often.
 
   NpdCondition:
     metric: gcm.npd.condition
