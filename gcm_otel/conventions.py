@@ -20,6 +20,8 @@ GPU_INDEX = "gcm.gpu.index"
 GPU_INSTANCE = "gcm.gpu_instance"
 NODE = "gcm.node"
 """Set where a signal is about another node than the agent's own."""
+HARDWARE_ID = "gcm.hardware_id"
+"""Beside `gcm.node`, where that node is a guest: the physical machine that it runs on."""
 
 # The workload. Where several share a GPU, each value lists them, comma-separated and in step.
 JOB_ID = "gcm.job.id"

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from gcm_otel.component import Context
 from gcm_otel.events import Alert
-from gcm_otel.signals import SECOND, Event
+from gcm_otel.signals import SECOND, Batch, Event
 
 from . import meters
+from .guests import Guests
 from .incident import Incident, Place
 from .render import alert_event, alert_of, request_event
 from .rulebook import Rulebook
@@ -35,14 +36,26 @@ class Ledger:
         self._touched: dict[Incident, bool] = {}
         self._events: list[Event] = []
         self._lightest = -1
+        self._guests = Guests(context)
         stored = context.state.load_all(Incident, _PREFIX).values()
         for incident in sorted(stored, key=lambda i: (i.opened_ns or 0, i.id)):
             if incident.findings:
                 self._add(incident)
                 if incident.opened_ns is not None:
-                    self.alerts[incident.id] = alert_of(incident, book)
+                    self.alerts[incident.id] = self._alert(incident)
         self.meters.remember(self.alerts.values())
         context.board.post(context.state.scope, self.alerts.values())
+
+    def follow_guests(self, batch: Batch) -> None:
+        """Learn which machine each guest is on, and end the alerts of devices that changed hands.
+
+        Their series are gone from the old owner, so no reading could ever clear those.
+        """
+        if holdings := self._guests.learn(batch):
+            for incident in list(self.incidents.values()):
+                if self._guests.has_lost(incident, holdings):
+                    self.resolve(incident, "moved")
+            self._guests.forget_all_but(self._places)
 
     def at(self, node: str, subject: str) -> list[Incident]:
         return self._places.get(node, {}).get(subject, [])
@@ -100,8 +113,8 @@ class Ledger:
         alert = self.alerts.get(incident.id)
         if alert and alert.action:
             own = incident.node == self._node.name
-            hardware_id = self._node.hardware_id or None if own else None
-            self._events.append(request_event(alert, incident, hardware_id, self.now))
+            hardware_id = self._node.hardware_id if own else self._guests.machine(incident.node)
+            self._events.append(request_event(alert, incident, hardware_id or None, self.now))
 
     def catch_up(self, incident: Incident, at_once: bool) -> None:
         """Send an update that was held back, if its time has come."""
@@ -121,9 +134,15 @@ class Ledger:
         events, self._events = self._events, []
         return events
 
+    def _alert(self, incident: Incident) -> Alert:
+        alert = alert_of(incident, self._book)
+        if machine := self._guests.machine(incident.node):
+            alert.evidence |= {"hardware_id": machine, "seen_from": self._node.name}
+        return alert
+
     def _tell(self, incident: Incident) -> bool:
         """Bring the alert up to date. True if an event went out."""
-        before, alert = self.alerts.get(incident.id), alert_of(incident, self._book)
+        before, alert = self.alerts.get(incident.id), self._alert(incident)
         sent = len(self._events)
         if alert != before:
             alert.updated_ns = incident.updated_ns = self.now

@@ -55,7 +55,8 @@ class InfinibandReceiver(Scraper[Config]):
     metrics = metrics.ALL
 
     def setup(self) -> None:
-        self._devices = (self.config.sysfs or self.node.root / "sys") / "class/infiniband"
+        self._sysfs = self.config.sysfs or self.node.root / "sys"
+        self._devices = self._sysfs / "class/infiniband"
         memory = self.state.load(Memory) or Memory()
         same_machine = memory.hardware_id == self.node.hardware_id
         self._rails = {
@@ -93,7 +94,7 @@ class InfinibandReceiver(Scraper[Config]):
                 names.add(name if ":" in name else f"{name}:1")
         self._rails = {name: self._rails.get(name) or Rail(name, None) for name in sorted(names)}
         for name, rail in self._rails.items():
-            rail.locate(folders[name] if name in present else None, present.get(name))
+            rail.locate(folders[name] if name in present else None, present.get(name), self._sysfs)
         if not names:
             others = f" (link_layers or ignore leave out {', '.join(ports)})" if ports else ""
             raise SourceAbsent(f"no ports to watch in {self._devices}{others}")

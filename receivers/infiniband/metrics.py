@@ -53,9 +53,15 @@ UNREADABLE = Metric(
     "Present, as 1, while this counter exists but gives no number.",
     ("gcm.counter",),
 )
+PASSED_THROUGH = Metric(
+    "gcm.ib.passed_through",
+    UPDOWN,
+    "1",
+    "Present, as 1, while a guest has the whole function, and the host can see nothing of it.",
+)
 ALL = (
     *(DOWN, DEGRADED, LINK_DOWNS, STATE, PHYSICAL_STATE, UP, BANDWIDTH, IO, PACKETS, HW_ERRORS),
-    *(TRANSMIT_WAIT, TRANSPORT, SATURATED, UNREADABLE),
+    *(TRANSMIT_WAIT, TRANSPORT, SATURATED, UNREADABLE, PASSED_THROUGH),
 )
 
 

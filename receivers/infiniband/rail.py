@@ -27,10 +27,15 @@ class Rail:
         self.history = history
         self._downs = LinkDowns()
         self._folder: Path | None = None
+        self._lent = False
         self._identify(history.port if history else sysfs.Port())
 
-    def locate(self, folder: Path | None, port: sysfs.Port | None) -> None:
-        """Say where the port is now; `None` if it is gone."""
+    def locate(self, folder: Path | None, port: sysfs.Port | None, root: Path) -> None:
+        """Say where the port is now in the sysfs at `root`; `None` if it is gone."""
+        was_lent = self._lent
+        self._lent = folder is None and sysfs.is_passed_through(root, self._port.function)
+        if was_lent and not self._lent:  # Its link has to train again, which is no fault.
+            self.history, self._downs = None, LinkDowns()
         # A device on its way out may answer with blanks, which are no new identity.
         if port and port != self._port and (port.link_layer or not self._port.link_layer):
             self._identify(port)
@@ -41,6 +46,9 @@ class Rail:
     def record(self, batch: Batch, expected: bool, expected_rate: float | None) -> bool:
         """False if the port's state cannot be read."""
         series = self._subject.series
+        if self._lent:
+            batch.record(series(metrics.PASSED_THROUGH), 1)
+            return True
         up: bool | None = False
         link_downed = rate = None
         if self._folder is not None:

@@ -19,6 +19,8 @@ class Port(msgspec.Struct, frozen=True):
     model: str | None = None
     pci: str | None = None
     virtual: bool = False
+    function: str | None = None
+    """The whole PCI address, as in `0000:3b:00.1`."""
 
 
 def list_ports(devices: Path) -> dict[str, Path]:
@@ -32,12 +34,23 @@ def list_ports(devices: Path) -> dict[str, Path]:
 
 def describe(folder: Path) -> Port:
     device = folder.parent.parent
+    function = (device / "device").resolve().name
+    pci = pci_address(function)
     return Port(
         link_layer=_text(folder / "link_layer"),
         model=_text(device / "hca_type"),
-        pci=pci_address((device / "device").resolve().name),
+        pci=pci,
         virtual=(device / "device/physfn").is_symlink(),
+        function=function if pci else None,
     )
+
+
+def is_passed_through(sysfs: Path, function: str | None) -> bool:
+    """Whether a driver holds the function for a guest: vfio-pci, a variant of it, or a stub."""
+    if function is None:
+        return False
+    driver = (sysfs / "bus/pci/devices" / function / "driver").resolve().name
+    return "vfio" in driver or driver in ("pci-stub", "pciback")
 
 
 def read(path: str) -> bytes | None:

@@ -12,6 +12,20 @@ COUNTERS = (
 )
 
 
+def pci_function(sysfs, address, parent=None, kind="0x020700"):
+    """A PCI function: an InfiniBand controller, or with `parent` a virtual function of one."""
+    folder = sysfs / "devices/pci0000:00" / address
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "class").write_text(f"{kind}\n")
+    link = sysfs / "bus/pci/devices" / address
+    link.parent.mkdir(parents=True, exist_ok=True)
+    if not link.is_symlink():
+        link.symlink_to(f"../../../devices/pci0000:00/{address}")
+    if parent:
+        (folder / "physfn").symlink_to(f"../{parent}")
+    return folder
+
+
 class Rail:
     """One port below `sysfs`, up unless told otherwise. Further keywords set its counters."""
 
@@ -34,8 +48,7 @@ class Rail:
         self.write("link_layer", link_layer)
         (self.device / "hca_type").write_text("MT4129\n")
         if pci:
-            function = sysfs / "devices/pci0000:00" / pci
-            function.mkdir(parents=True, exist_ok=True)
+            function = self.function = pci_function(sysfs, pci)
             (self.device / "device").symlink_to(f"../../../devices/pci0000:00/{pci}")
             if virtual:
                 (function / "physfn").symlink_to("../0000:00:01.0")
@@ -69,6 +82,10 @@ class Rail:
 
     def vanish(self):
         shutil.rmtree(self.device)
+
+    def pass_through(self):
+        (self.function / "driver").symlink_to("../../../bus/pci/drivers/vfio-pci")
+        self.vanish()
 
 
 def rails(sysfs, count=8):

@@ -1,0 +1,5 @@
+"""The `vms` processor."""
+
+from .processor import VmsProcessor
+
+__all__ = ["VmsProcessor"]
