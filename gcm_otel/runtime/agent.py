@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any
 
 from gcm_otel.component import Component, Poller
@@ -13,6 +13,7 @@ from gcm_otel.config.agent import AgentConfig
 from gcm_otel.health import NodeReport
 from gcm_otel.runtime.delivery import Delivery
 from gcm_otel.runtime.isolation import attempt, supervise
+from gcm_otel.runtime.latest import Latest, Snapshot
 from gcm_otel.runtime.pipelines import Pipelines, offer
 from gcm_otel.runtime.state import StateStore
 from gcm_otel.runtime.telemetry import Telemetry
@@ -35,6 +36,7 @@ class Agent:
         self.node = self.pipelines.node
         self._store = store
         self._telemetry = Telemetry()
+        self._latest = Latest(self.pipelines)
         self._deliveries = list(self.pipelines.deliveries.values())
         self._statuses = [part.status for part in self.pipelines.components] + [store.status]
         self._readers: list[asyncio.Task[None]] = []
@@ -54,6 +56,10 @@ class Agent:
             components=[status.report() for status in self._statuses],
             blind_spots=board.blind_spots(),
         )
+
+    def snapshot(self, metrics: Collection[str]) -> Snapshot:
+        """The latest points of these metrics, or of all if none is named."""
+        return Snapshot(self.report(), self._latest.readings(metrics))
 
     def start(self) -> None:
         self._begin()

@@ -1,4 +1,4 @@
-"""The agent's local socket, which `status` asks.
+"""The agent's local socket, which `status` and `top` ask.
 
 A client sends one line, a verb and its arguments, and reads the answer until the socket closes.
 """

@@ -39,7 +39,10 @@ class Service:
             store = StateStore(folder)
             stack.callback(asyncio.create_task(store.write_forever()).cancel)
             self._agent = Agent(config, store)
-            verbs = {"status": lambda _: msgspec.json.encode(self._agent.report())}
+            verbs: control.Verbs = {
+                "status": lambda _: msgspec.json.encode(self._agent.report()),
+                "points": lambda metrics: msgspec.json.encode(self._agent.snapshot(set(metrics))),
+            }
             try:
                 (folder / control.REPORT_NAME).unlink(missing_ok=True)
                 await stack.enter_async_context(control.serve(folder, verbs))
