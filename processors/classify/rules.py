@@ -66,14 +66,22 @@ class Case(Settings, kw_only=True):
 
 
 class Reading(Settings, kw_only=True):
-    """Evidence from another metric of the same device, gathered while the condition holds."""
+    """Evidence from another metric, or from an event, about the same node and device."""
 
-    metric: str
+    metric: str | None = None
     """The metric's name."""
+    event: str | None = None
+    """In place of a metric: the last such event that came with a reading while the rule held."""
+    attribute: str = ""
+    """The event's attribute to keep. This carries text that is too varied for a series."""
     where: Where = {}
     """Attributes that its series must have."""
     keep: Literal["max", "min", "last", "count"] = "last"
     """What to keep of the readings. `count` counts those that were not 0."""
+
+    def __post_init__(self) -> None:
+        if bool(self.metric) == bool(self.event) or bool(self.event) != bool(self.attribute):
+            raise ValueError('give either "metric", or "event" and "attribute"')
 
 
 class Tuning(Settings, kw_only=True):
@@ -129,7 +137,7 @@ class Rule(Tuning, kw_only=True):
     codes: Literal["xids", "sxids"] | None = None
     """Tell alerts apart by `gcm.code`, and list the codes in the evidence under this name."""
     evidence: dict[str, str | Reading] = {}
-    """More evidence, by name: an attribute of the signal, or a reading of another metric."""
+    """More evidence, by name: an attribute of the signal, or a reading of another signal."""
     incident: list[str] = []
     """The kinds of incident that the signal belongs to."""
     companion: bool = False

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from gcm_otel.component import Context
-from gcm_otel.conventions import GPU_INSTANCE, HW_TYPE, JOB_PREFIXES
-from gcm_otel.signals import SECOND, Batch, Series
+from gcm_otel.conventions import GPU_INSTANCE, HW_TYPE, JOB_PREFIXES, NODE
+from gcm_otel.signals import SECOND, Batch, Event, Series
 
 from .correlate import Correlator
 from .incident import Place, bounded, facts_of, job_of, locate
@@ -60,6 +60,8 @@ class Scrapes:
         self._values: list[float] = []
         self._busy: set[int] = set()
         """The bindings that must be read even if their value is the same."""
+        self._events: dict[tuple[str, str], list[Event]] = {}
+        """Those of the present scrape, by name and node."""
         self._last_ns = self._stored_ns = self._started_ns = ledger.now
         self._unstored = False
 
@@ -78,6 +80,10 @@ class Scrapes:
         if self._values and watched != self._values:
             pairs = enumerate(zip(watched, self._values, strict=True))
             due = due | {at % len(self._bindings) for at, (new, old) in pairs if new != old}
+        self._events = {}
+        for event in batch.events:
+            node = str(event.attributes.get(NODE) or self._context.node.name)
+            self._events.setdefault((event.name, node), []).append(event)
         for position in sorted(due):
             binding = self._bindings[position]
             if position not in self._busy:
@@ -177,6 +183,8 @@ class Scrapes:
             facts = self._correlator.held_by(binding.key).facts
             gathered.update({name: facts[name] for name, _, _ in binding.readings if name in facts})
         for name, reading, indexes in binding.readings:
+            if reading.event:
+                self._quote(binding, name, reading)
             seen = [values[index] for index in indexes if math.isfinite(values[index])]
             if not seen:
                 continue
@@ -187,6 +195,16 @@ class Scrapes:
             else:
                 pick = max if reading.keep == "max" else min
                 gathered[name] = bounded(float(pick([*seen, gathered.get(name, seen[0])])))
+
+    def _quote(self, binding: _Binding, name: str, reading: Reading) -> None:
+        place = binding.place
+        for event in self._events.get((reading.event or "", place.node), ()):
+            about = locate(binding.match.rule, event.attributes, place.node)
+            if about.subject == place.subject and holds(reading.where, event.attributes):
+                if (value := event.attributes.get(reading.attribute)) is None:
+                    binding.watch.gathered.pop(name, None)
+                else:
+                    binding.watch.gathered[name] = bounded(value)
 
     def _bind(self, layout: list[Series]) -> None:
         node = self._context.node.name
@@ -213,7 +231,7 @@ class Scrapes:
                 if key in bindings or (rule.relative_to and not divisors):
                     continue
                 readings = [
-                    (name, reading, beside(match, place, reading.metric, reading.where))
+                    (name, reading, beside(match, place, reading.metric or "", reading.where))
                     for name, reading in rule.evidence.items()
                     if isinstance(reading, Reading)
                 ]
