@@ -6,7 +6,6 @@ from gcm_otel.signals import Kind, Metric
 STATE = "gcm.slurm.state"
 PARTITION = "gcm.slurm.partition"
 """Not `gcm.job.partition`, which names a workload and is no part of a series' identity."""
-REASON = "gcm.slurm.reason"
 
 NODE_UNAVAILABLE = Metric(
     "gcm.slurm.node.unavailable",

@@ -113,10 +113,10 @@ class Cluster:
 
     def job_pids(self, job):
         """The job's processes as we see them: the `$$` of a job counts in its own namespace."""
-        ours, found = os.readlink(f"{self._ns}/pid_for_children"), []
+        ours, found = Path(self._ns, "pid_for_children").readlink(), []
         for entry in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
-                if os.readlink(entry / "ns/pid") == ours:
+                if (entry / "ns/pid").readlink() == ours:
                     variables = (entry / "environ").read_bytes().split(b"\0")
                     found += [int(entry.name)] * (f"SLURM_JOB_ID={job}".encode() in variables)
         return sorted(found)

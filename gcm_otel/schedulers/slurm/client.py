@@ -1,0 +1,164 @@
+"""Runs Slurm's commands. Each question costs the same few calls on a cluster of any size."""
+
+import asyncio
+import logging
+import re
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from gcm_otel.command import ProgramTimedOut, run_program
+from gcm_otel.config import Duration, Settings
+from gcm_otel.config.values import require_positive
+from gcm_otel.errors import ComponentError
+
+from . import structured, textual
+from .model import Job, Node
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_JSON_SINCE = (24, 5)
+_MAX_JSON = 16 << 20
+"""A job takes about 10 kB of JSON, and under 200 bytes of text."""
+_ENVIRONMENT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+
+
+class SlurmSettings(Settings, kw_only=True):
+    bin_dir: Path | None = None
+    """The folder of Slurm's programs. The default is to search PATH."""
+    conf: Path | None = None
+    """The `slurm.conf` to give them as SLURM_CONF. The default is to let them find it."""
+    timeout: Duration = Duration(20)
+    """How long one Slurm command may take."""
+    format: Literal["auto", "text"] = "auto"
+    """`auto` reads JSON from Slurm 24.05 on, while that works and stays small, and else text."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "timeout")
+
+
+class NoAccounting(ComponentError):
+    """The cluster keeps no accounts."""
+
+
+class SlurmClient:
+    """Every failure is a `ComponentError` that names the program and the cause."""
+
+    def __init__(self, settings: SlurmSettings) -> None:
+        self.settings = settings
+        self._version: tuple[int, int] | None = None
+        self._without_json: set[str] = set()
+
+    async def run(self, program: str, *arguments: str) -> str:
+        """What the command prints, if it succeeds."""
+        settings = self.settings
+        path = str(settings.bin_dir / program) if settings.bin_dir else program
+        env = _ENVIRONMENT | ({"SLURM_CONF": str(settings.conf)} if settings.conf else {})
+        done = await run_program([path, *arguments], settings.timeout, env)
+        if "accounting storage is disabled" in done.stderr:
+            raise NoAccounting(done.complaint())
+        if done.code:
+            raise ComponentError(done.complaint())
+        return done.stdout
+
+    async def version(self) -> tuple[int, int]:
+        if self._version is None:
+            text = await self.run("sinfo", "--version")
+            match = re.search(r"(\d+)\.(\d+)", text)
+            if match is None:
+                raise ComponentError(f"sinfo --version printed no version: {text[:80]!r}")
+            self._version = int(match[1]), int(match[2])
+        return self._version
+
+    async def nodes(self, *, boot_times: bool = False) -> list[Node]:
+        """All nodes. Without `boot_times`, which may cost a call, `boot_time` may be `None`."""
+        nodes = await self._read(
+            ["scontrol", "--json", "--all", "show", "nodes"],
+            structured.nodes,
+            ["sinfo", "--all", "--Node"],
+            textual.SINFO,
+            textual.nodes,
+        )
+        if not nodes:
+            raise ComponentError("Slurm lists no nodes: does PrivateData hide them from this user?")
+        if boot_times and not any(node.boot_time for node in nodes):
+            text = await self.run("scontrol", "--all", "show", "nodes")
+            times = await _parse("scontrol", lambda: textual.boot_times(text))
+            nodes = [msgspec.structs.replace(n, boot_time=times.get(n.name)) for n in nodes]
+        return nodes
+
+    async def queue(self) -> list[Job]:
+        """The jobs that the controller holds, which may include some that have just ended."""
+        command = ["squeue", "--all"]
+        return await self._read(
+            [*command, "--json"], structured.queue, command, textual.SQUEUE, textual.queue
+        )
+
+    async def recent_runs(self, seconds: int) -> list[Job]:
+        """The jobs that waited or ran in the last `seconds`, once for each requeue."""
+        # A relative time means the same in every time zone, and when the clocks change.
+        return await self._accounts(f"--starttime=now-{seconds}", "--endtime=now")
+
+    async def runs_of(self, ids: Iterable[str]) -> list[Job]:
+        return await self._accounts(f"--jobs={','.join(ids)}")
+
+    async def _accounts(self, *selection: str) -> list[Job]:
+        command = ["sacct", "--allusers", "--allocations", "--duplicates", *selection]
+        return await self._read(
+            [*command, "--json"], structured.runs, command, textual.SACCT, textual.runs
+        )
+
+    async def _read(
+        self,
+        json_command: Sequence[str],
+        from_json: Callable[[str], T],
+        text_command: Sequence[str],
+        columns: Sequence[str],
+        from_rows: Callable[[Iterable[textual.Row]], T],
+    ) -> T:
+        program, trouble = json_command[0], None
+        wanted = self.settings.format == "auto" and program not in self._without_json
+        if wanted and await self.version() >= _JSON_SINCE:
+            try:
+                document = await self.run(*json_command)
+                if len(document) <= _MAX_JSON:
+                    return await _parse(program, lambda: from_json(document))
+                trouble = f"its JSON is over {_MAX_JSON >> 20} MiB"
+            except NoAccounting:
+                raise
+            except ProgramTimedOut:
+                self._without_json.add(program)
+                raise
+            except ComponentError as error:
+                trouble = str(error)
+        result = await self._table(text_command, columns, from_rows)
+        if trouble:  # Text works, so the trouble was the format's and not the cluster's.
+            log.info("reading text in place of the JSON of %s: %s", program, trouble)
+            self._without_json.add(program)
+        return result
+
+    async def _table(
+        self,
+        command: Sequence[str],
+        columns: Sequence[str],
+        parse: Callable[[Iterable[textual.Row]], T],
+    ) -> T:
+        # Slurm escapes nothing. A delimiter that nobody can foresee cannot be in a job's name.
+        end = f"|{secrets.token_hex(4)}|"
+        if command[0] == "sacct":
+            layout = ["--parsable", f"--delimiter={end}", f"--format={','.join(columns)}"]
+        else:
+            layout = ["--Format=" + ",".join(f"{column}:{end}" for column in columns)]
+        text = await self.run(*command, "--noheader", *layout)
+        return await _parse(command[0], lambda: parse(textual.rows(text, columns, end)))
+
+
+async def _parse(program: str, parse: Callable[[], T]) -> T:
+    try:
+        return await asyncio.to_thread(parse)
+    except ValueError as error:
+        raise ComponentError(f"cannot read what {program} printed: {error}") from None

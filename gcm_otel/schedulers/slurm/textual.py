@@ -1,0 +1,144 @@
+"""Parsers of Slurm's text output. They raise `ValueError` for what they cannot read."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+
+import msgspec
+
+from .model import Job, Node
+from .notation import count_tasks, gpus_in_gres, gpus_in_tres, gpus_of_job
+
+Row = Mapping[str, str]
+
+SINFO = ("NodeList", "StateComplete", "Gres", "GresUsed", "Partition", "TimeStamp", "Reason")
+SQUEUE = (
+    *("JobID", "ArrayJobID", "ArrayTaskID", "Name", "UserName", "Account", "Partition", "State"),
+    *("Reason", "NodeList", "NumNodes", "tres-alloc", "tres-per-job", "tres-per-node"),
+    *("SubmitTime", "EligibleTime", "StartTime"),
+)
+SACCT = (
+    *("JobIDRaw", "JobID", "JobName", "User", "Account", "Partition", "State", "NodeList"),
+    *("AllocTRES", "Submit", "Eligible", "Start", "End", "ExitCode"),
+)
+
+_SUFFIXES = {
+    "*": "not_responding",
+    "~": "powered_down",
+    "#": "powering_up",
+    "!": "power_down",
+    "%": "powering_down",
+    "$": "maintenance",
+    "@": "reboot_requested",
+    "^": "reboot_issued",
+    "-": "planned",
+    "+": "completing",
+}
+_SHORTHAND = {"drained": "idle+drain", "draining": "allocated+drain", "maint": "idle+maintenance"}
+_NOTHING = ("", "n/a", "none", "unknown", "(null)", "none assigned")
+
+
+def rows(text: str, columns: Sequence[str], delimiter: str) -> Iterator[Row]:
+    """Each cell ends with the delimiter, so a newline inside one ends nothing."""
+    *cells, rest = text.split(delimiter)
+    if rest.strip() or len(cells) % len(columns):
+        raise ValueError(f"expected rows of {len(columns)} columns, not {text[-120:]!r}")
+    for at in range(0, len(cells), len(columns)):
+        yield dict(zip(columns, map(str.strip, cells[at : at + len(columns)]), strict=True))
+
+
+def nodes(table: Iterable[Row]) -> list[Node]:
+    """sinfo repeats a node for each of its partitions."""
+    found: dict[str, Node] = {}
+    for row in table:
+        name = row["NodeList"]
+        node = found.get(name) or _node(row)
+        partitions = (*node.partitions, row["Partition"].removesuffix("*"))
+        found[name] = msgspec.structs.replace(node, partitions=tuple(filter(None, partitions)))
+    return list(found.values())
+
+
+def _node(row: Row) -> Node:
+    state = row["StateComplete"].lower()
+    bare = state.rstrip("".join(_SUFFIXES))
+    base, *flags = _SHORTHAND.get(bare, bare).split("+")
+    return Node(
+        name=row["NodeList"],
+        base=base,
+        flags=frozenset([*flags, *(_SUFFIXES[mark] for mark in state[len(bare) :])]),
+        reason="" if row["Reason"] == "none" else row["Reason"],
+        reason_time=_time(row["TimeStamp"]),
+        gpus=gpus_in_gres(row["Gres"]),
+        gpus_allocated=gpus_in_gres(row["GresUsed"]),
+    )
+
+
+def boot_times(text: str) -> dict[str, int | None]:
+    """From `scontrol show node`, which indents the further lines of a reason."""
+    times: dict[str, int | None] = {}
+    for record in re.split(r"^NodeName=", text, flags=re.MULTILINE)[1:]:
+        if match := re.search(r"^ +BootTime=(\S+)", record, re.MULTILINE):
+            times.setdefault(record.split(maxsplit=1)[0], _time(match[1]))
+    return times
+
+
+def queue(table: Iterable[Row]) -> list[Job]:
+    return [_queued(row) for row in table]
+
+
+def _queued(row: Row) -> Job:
+    task = _given(row["ArrayTaskID"])
+    least_nodes = int(re.split(r"\D", row["NumNodes"])[0])
+    return Job(
+        id=row["JobID"],
+        array=f"{row['ArrayJobID']}_{task}" if task.isdecimal() else None,
+        tasks=count_tasks(task) if task else 1,
+        name=row["Name"],
+        user=row["UserName"],
+        account=row["Account"].replace("(null)", ""),
+        partition=row["Partition"],
+        state=row["State"].lower(),
+        reason=_given(row["Reason"]),
+        nodes=row["NodeList"],
+        gpus=gpus_of_job(row["tres-alloc"], row["tres-per-job"], row["tres-per-node"], least_nodes),
+        submit_time=_time(row["SubmitTime"]),
+        eligible_time=_time(row["EligibleTime"]),
+        start_time=_time(row["StartTime"]),
+    )
+
+
+def runs(table: Iterable[Row]) -> list[Job]:
+    """Jobs, without their steps."""
+    return [_run(row) for row in table if "." not in row["JobIDRaw"]]
+
+
+def _run(row: Row) -> Job:
+    code, _, signal = row["ExitCode"].partition(":")
+    return Job(
+        id=row["JobIDRaw"],
+        array=row["JobID"] if re.fullmatch(r"\d+_\d+", row["JobID"]) else None,
+        name=row["JobName"],
+        user=row["User"],
+        account=row["Account"],
+        partition=row["Partition"],
+        state=row["State"].partition(" ")[0].lower(),  # `CANCELLED by 1000`
+        nodes=_given(row["NodeList"]),
+        gpus=gpus_in_tres(row["AllocTRES"]),
+        submit_time=_time(row["Submit"]),
+        eligible_time=_time(row["Eligible"]),
+        start_time=_time(row["Start"]),
+        end_time=_time(row["End"]),
+        exit_code=int(code) if code else None,
+        signal=int(signal or 0) or None,
+    )
+
+
+def _given(cell: str) -> str:
+    return "" if cell.lower() in _NOTHING else cell
+
+
+def _time(cell: str) -> int | None:
+    """Seconds as SLURM_TIME_FORMAT=%s gives them, or Slurm's default of local time."""
+    if not _given(cell):
+        return None
+    return int(cell if cell.isdecimal() else datetime.fromisoformat(cell).timestamp()) or None

@@ -1,0 +1,5 @@
+"""The `slurm` receiver."""
+
+from .receiver import SlurmReceiver
+
+__all__ = ["SlurmReceiver"]

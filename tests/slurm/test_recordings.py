@@ -1,0 +1,134 @@
+"""Output recorded from other releases and from large clusters."""
+
+from collections import Counter
+
+import pytest
+
+from gcm_otel.schedulers.slurm import structured, textual
+from tests.support.harness import recording
+
+RELEASES = ["24.05", "24.11", "25.05", "25.11"]
+
+
+def read(name):
+    return recording(f"slurm/{name}").read_text(errors="replace")
+
+
+def with_header(name, delimiter):
+    header, body = read(name).split("\n", 1)
+    columns = header.split(delimiter)
+    table = (line.split(delimiter) for line in body.splitlines())
+    return [dict(zip(columns, row, strict=True)) for row in table if len(row) == len(columns)]
+
+
+def sinfo(name, columns):
+    blank = dict.fromkeys(textual.SINFO, "")
+    table = (map(str.strip, x.split("|", len(columns) - 1)) for x in read(name).splitlines())
+    return textual.nodes(blank | dict(zip(columns, row, strict=True)) for row in table)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_down_and_drained_nodes(release):
+    [down] = structured.nodes(read(f"json-{release}/slurm-node-down.json"))
+    [drained] = structured.nodes(read(f"json-{release}/slurm-node-drain.json"))
+    assert (down.summary, down.reason) == ("down", "CPU dead")
+    assert (drained.state, drained.reason) == ("idle+drain", "ECC memory error")
+    assert drained.boot_time > 1_700_000_000
+
+
+@pytest.mark.parametrize(
+    ("release", "states", "gpus"),
+    [
+        ("24.05", {"idle": 100}, 0),
+        ("24.11", {"idle": 3, "down": 1, "drained": 1, "completing": 1}, 12),
+        ("25.05", {"idle": 3, "down": 1, "drained": 1, "completing": 1}, 8),
+        ("25.11", {"idle": 4, "down": 1, "drained": 1, "allocated": 1, "mixed": 1}, 16),
+    ],
+)
+def test_whole_clusters(release, states, gpus):
+    nodes = structured.nodes(read(f"json-{release}/slurm-nodes.json"))
+    assert Counter(node.summary for node in nodes) == states
+    assert sum(node.gpus for node in nodes) == gpus
+
+
+@pytest.mark.parametrize(("release", "gpus"), list(zip(RELEASES, [8, 12, 8, 8], strict=True)))
+def test_jobs(release, gpus):
+    [running] = structured.queue(read(f"json-{release}/slurm-job-gpus-multi-nodes.json"))
+    assert (running.state, running.gpus, running.nodes[-5:]) == ("running", gpus, "[1-2]")
+    [queued] = structured.queue(read(f"json-{release}/slurm-job-failed.json"))
+    [run] = structured.runs(read(f"json-{release}/slurmdb-job-failed.json"))
+    assert (run.state, run.exit_code, run.account, run.gpus) == ("failed", 1, "biology", None)
+    assert (run.id, run.user, run.start_time) == (queued.id, queued.user, queued.start_time)
+
+
+def test_text_and_json_of_one_cluster_agree_on_nodes():
+    def facts(nodes):
+        return [(n.name, n.state, n.reason, n.gpus, n.gpus_allocated) for n in nodes]
+
+    nodes = structured.nodes(read("cli-24.11/scontrol_node.json"))
+    columns = ["NodeList", "StateComplete", "Gres", "GresUsed", "Reason"]
+    assert facts(nodes) == facts(sinfo("cli-24.11/sinfo_O.txt", columns))
+    assert facts(nodes)[0] == ("n1", "mixed+drain", "gpuhealth: Xid 79 on GPU 3 | a=b", 8, 3)
+    assert len(textual.boot_times(read("cli-24.11/scontrol_node_d.txt"))) == 8
+
+
+def test_text_and_json_of_one_cluster_agree_on_jobs():
+    def facts(runs):
+        return [(r.array or r.id, r.state, r.nodes, r.gpus, r.exit_code) for r in runs]
+
+    blank = dict.fromkeys(textual.SACCT, "")
+    table = with_header("cli-24.11/sacct_parsable.txt", "|")
+    text = textual.runs(blank | row | {"JobIDRaw": row["JobID"]} for row in table)
+    assert facts(structured.runs(read("cli-24.11/sacct.json"))) == facts(text)
+    assert facts(text)[2:5] == [
+        ("3", "node_fail", "n[2-3]", 8, 1),
+        ("5", "requeued", "n5", None, 0),
+        ("4_0", "failed", "n4", 1, 3),
+    ]
+    queue = {
+        job.id: (job.state, job.gpus) for job in structured.queue(read("cli-24.11/squeue.json"))
+    }
+    assert queue == {"2": ("running", 6), "3": ("running", 8), "5": ("pending", None)}
+
+
+def test_sinfo_of_a_large_cluster():
+    columns = ["NodeList", "Gres", "GresUsed", "Cpus", "CpusState", "StateComplete", "Partition"]
+    nodes = sinfo("text/sinfo-output-for-structured.txt", columns)
+    assert Counter(n.summary for n in nodes) == {
+        "idle": 2,
+        "allocated": 1,
+        "mixed": 6,
+        "drained": 1,
+    }
+    assert sum(node.gpus_allocated for node in nodes) == 56
+
+
+@pytest.mark.parametrize(
+    ("name", "delimiter", "expected"),
+    [
+        ("sample-sacct-output-invalid-utf8.txt", "|", ("3557891", "failed", 8, 0, 9)),
+        ("sample-sacct-multiple-multiline.txt", "|#", ("201729", "failed", 1024, 6, None)),
+    ],
+)
+def test_sacct_of_a_large_cluster(name, delimiter, expected):
+    run = textual.runs(with_header(f"text/{name}", delimiter))[0]
+    assert (run.id, run.state, run.gpus, run.exit_code, run.signal) == expected
+
+
+def test_steps_are_not_jobs():
+    steps = with_header("text/sacct-running-first300.txt", "|#")
+    assert len(steps) == 300
+    assert textual.runs(steps) == []
+
+
+def test_squeue_of_a_large_cluster():
+    at = {"JobID": 3, "Name": 4, "State": 9, "UserName": 10, "NumNodes": 12, "NodeList": 15}
+    at |= {"SubmitTime": 20, "Partition": 24, "Account": 25, "tres-alloc": 28}
+    lines = [line.split("|#") for line in read("text/sample-squeue-output.txt").splitlines()]
+    blank = dict.fromkeys(textual.SQUEUE, "")
+    jobs = textual.queue(blank | {name: line[i] for name, i in at.items()} for line in lines)
+    assert [(job.id, job.state, job.gpus) for job in jobs[:3]] == [
+        ("45704744", "running", 2),
+        ("42953598", "running", 1),
+        ("42956774", "running", 256),
+    ]
