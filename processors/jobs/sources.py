@@ -1,0 +1,203 @@
+"""What each source last said. One that cannot be read keeps its word, across a restart too."""
+
+import asyncio
+import os
+import time
+from collections.abc import Iterable
+
+import msgspec
+
+from gcm_otel import jobfiles
+from gcm_otel.component import Context
+from gcm_otel.errors import ComponentError, explain
+from gcm_otel.runtime.worker import Worker
+from gcm_otel.signals import SECOND
+
+from . import kubelet
+from .config import Config
+from .folders import MappingFolder, PrologFolder
+from .model import Claim, Device
+from .presence import Presence
+from .processes import Process, ProcessTable
+
+_STARTUP = 60 * SECOND
+"""How long after its prolog a job may take to start a process."""
+
+
+class _Stored(msgspec.Struct):
+    boot_id: str = ""
+    claims: dict[str, list[Claim]] = {}
+
+
+class Sources:
+    def __init__(self, config: Config, context: Context) -> None:
+        self._config, self._context = config, context
+        node = context.node
+        prolog_dir = config.prolog_dir or node.root / jobfiles.FOLDER.relative_to("/")
+        self.prolog = PrologFolder(prolog_dir, node.booted_ns)
+        self._mapping = config.mapping_dir and MappingFolder(config.mapping_dir, node.booted_ns)
+        self._kubelet = kubelet.Kubelet(config.kubelet_socket or node.root / kubelet.SOCKET)
+        self._worker = Worker("kubelet")
+        self._asked_ns: int | None = None
+        self.table = ProcessTable(node)
+        self.presence = Presence(self.table)
+        self.processes: dict[int, Process] = {}
+        self._foreseen: dict[int, Process] = {}
+        self._files: list[Claim] | None = None
+        self._no_prolog = False
+        self._failing: dict[str, int] = {}
+        # In order of trust: the first to name a job's user or account is believed.
+        self.claims: dict[str, list[Claim]] = {
+            name: [] for name in ("prolog", "kubelet", "mapping", "processes")
+        }
+        stored = context.state.load(_Stored, "claims")
+        if stored and stored.boot_id == node.boot_id:
+            self.claims |= {k: v for k, v in stored.claims.items() if k in self.claims}
+        if self._mapping is None:
+            self.claims["mapping"] = []
+        self.version = 0
+        """Rises whenever the claims change."""
+        self.wanted = asyncio.Event()
+        """Set when `investigate` has something to do."""
+
+    def read_prolog(self, now: int) -> None:
+        # This runs every second, and an exception costs several times as much.
+        if self._no_prolog and not os.access(self.prolog.path, os.F_OK):
+            return
+        self._no_prolog = False
+        try:
+            files = self.prolog.read()
+        except OSError as error:
+            self._files = None
+            self._failed("prolog", error, now)
+            self._no_prolog = "prolog" not in self._failing
+            return
+        if files is not None:
+            self._recovered("prolog")
+            if files != self._files:
+                self._files = files
+                self._admit(now)
+                self.wanted.set()
+
+    def read_mapping(self, now: int) -> None:
+        try:
+            if self._mapping and (claims := self._mapping.read()) is not None:
+                self._recovered("mapping")
+                self._set("mapping", claims)
+        except OSError as error:
+            self._failed("mapping", error, now)
+
+    def read_processes(self, now: int) -> None:
+        """Follow the GPUs' process lists. That of a lost GPU is frozen, so check each pid."""
+        listed = {gpu.pci: gpu.processes for gpu in self._context.gpus if gpu.processes is not None}
+        earlier = {claim.pid: claim for claim in self.claims["processes"]}
+        claims = [
+            claim
+            for claim in self.claims["processes"]
+            if claim.devices[0].name not in listed and self.table.alive(claim.pid or 0)
+        ]
+        before, self.processes = self.processes, {}
+        for pci, users in listed.items():
+            for user in users:
+                process = self.processes.get(user.pid) or before.get(user.pid)
+                process = process or self._foreseen.get(user.pid) or self.table.identify(user.pid)
+                if process is None or not self.table.alive(user.pid):
+                    continue
+                self.processes[user.pid] = process
+                known = earlier.get(user.pid)
+                job = known.job if known and not process.described else process.job
+                if job and not self.is_monitor(process.name):
+                    since = known.since_ns if known else min(process.started_ns or now, now)
+                    device = Device("pci", pci, user.gpu_instance)
+                    claims.append(Claim(job, (device,), since, user.pid))
+        if before.keys() != self.processes.keys():
+            self.wanted.set()
+        self._set("processes", claims)
+
+    def is_monitor(self, name: str) -> bool:
+        # The kernel keeps the first 15 bytes of a name.
+        return any(name[:15] == monitor[:15] for monitor in self._config.monitors)
+
+    async def investigate(self, open_jobs: Iterable[str]) -> None:
+        """Do all that may have to wait. `open_jobs` are those whose end no source will tell."""
+        await self._ask_kubelet()
+        fresh = [process for process in self.processes.values() if not process.described]
+        for process in fresh:
+            await self.table.describe(process)
+        now = time.time_ns()
+        if fresh or not all(map(self.table.alive, self._pids())):
+            self.read_processes(now)
+        keys = {*open_jobs, *(claim.job.key for claim in self._files or ())}
+        try:
+            known = self._foreseen | self.processes
+            await self.presence.check(keys, known.values(), now)
+        except ComponentError as error:
+            self._context.status.fail(str(error), "processes")
+        else:
+            self._context.status.ok("processes")
+            self._admit(now)
+
+    async def foresee(self) -> None:
+        """Describe every job's processes before any GPU lists them, for a run with one scrape."""
+        self._foreseen = {process.pid: process for process in await self.table.survey()}
+
+    def close(self) -> None:
+        self._kubelet.close()
+
+    def _pids(self) -> set[int]:
+        return {claim.pid for claim in self.claims["processes"] if claim.pid}
+
+    async def _ask_kubelet(self) -> None:
+        now = time.time_ns()
+        try:
+            self._kubelet.socket.stat()
+            async with asyncio.timeout(4 * kubelet.TIMEOUT):
+                claims = await self._worker.call(self._kubelet.read, self._asked_ns or now)
+        except (OSError, ComponentError) as error:
+            self._failed("kubelet", error, now)
+            return
+        self._asked_ns = now
+        self._recovered("kubelet")
+        known = {(claim.job, claim.devices): claim for claim in self.claims["kubelet"]}
+        claims = [known.get((claim.job, claim.devices), claim) for claim in claims]
+        self._set("kubelet", sorted(claims, key=lambda claim: claim.job.key))
+
+    def _admit(self, now: int) -> None:
+        """Leave out the files of jobs whose epilog never ran."""
+        if self._files is not None:
+            self._set("prolog", [claim for claim in self._files if self._current(claim, now)])
+
+    def _current(self, claim: Claim, now: int) -> bool:
+        sighting = self.presence.jobs.get(claim.job.key)
+        if sighting is None:
+            if claim in self.claims["prolog"]:
+                return True
+        elif sighting.pid is not None:
+            return True
+        quiet = now - max(claim.since_ns, sighting.seen_ns if sighting else 0)
+        replaced = now - claim.since_ns > _STARTUP and any(
+            other.since_ns > claim.since_ns and not set(other.devices).isdisjoint(claim.devices)
+            for other in self._files or ()
+        )
+        # A file that was found stale stays so when the job that replaced it ends.
+        dropped = sighting is not None and claim not in self.claims["prolog"]
+        revived = dropped and now - claim.since_ns > _STARTUP
+        return not replaced and not revived and quiet < self._config.stale_after * SECOND
+
+    def _set(self, source: str, claims: list[Claim]) -> None:
+        if claims != self.claims[source]:
+            self.claims[source] = claims
+            self.version += 1
+            self._context.state.save(_Stored(self._context.node.boot_id, self.claims), "claims")
+
+    def _recovered(self, source: str) -> None:
+        if self._failing.pop(source, None) is not None:
+            self._context.status.ok(source)
+
+    def _failed(self, source: str, error: Exception, now: int) -> None:
+        if isinstance(error, FileNotFoundError) and not self.claims[source]:
+            self._recovered(source)  # Most nodes lack most sources.
+            return
+        self._context.status.fail(f"cannot read the {source}'s jobs: {explain(error)}", source)
+        if now - self._failing.setdefault(source, now) >= self._config.stale_after * SECOND:
+            self._set(source, [])
