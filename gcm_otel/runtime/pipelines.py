@@ -1,6 +1,6 @@
 """Builds a config's components and carries batches between them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from gcm_otel.health import ComponentStatus, HealthBoard
 from gcm_otel.registry import Role
 from gcm_otel.runtime.delivery import Delivery
 from gcm_otel.runtime.isolation import GuardedProcessor, report
+from gcm_otel.runtime.overlap import Overlap
 from gcm_otel.runtime.state import ComponentState, StateStore
 from gcm_otel.signals import Batch
 
@@ -19,8 +20,15 @@ from gcm_otel.signals import Batch
 class Pipeline:
     processors: list[GuardedProcessor]
     deliveries: list[Delivery]
+    overlap: Overlap = field(default_factory=Overlap)
 
     def carry(self, batch: Batch) -> None:
+        self.overlap.trim(batch)
+        self._pass_on(batch)
+        for held in self.overlap.released():
+            self._pass_on(held)
+
+    def _pass_on(self, batch: Batch) -> None:
         for processor in self.processors:
             processor.process(batch)
         for delivery in self.deliveries:
@@ -53,6 +61,7 @@ class Pipelines:
             self.pipelines.append(pipeline)
             for name in members.receivers:
                 self._route(self._receiver(name), pipeline)
+                pipeline.overlap.add(self.receivers[name])
             for name in members.processors:
                 pipeline.processors.append(self._processor(name, pipeline_name))
                 self._route(pipeline.processors[-1].processor, pipeline)
