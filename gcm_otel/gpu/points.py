@@ -78,12 +78,16 @@ class GpuPoints:
     def __init__(self) -> None:
         self._gpus: dict[int, _GpuSeries] = {}
 
-    def record(self, batch: Batch, reading: GpuReading) -> None:
-        attributes = _attributes(reading)
+    def record(
+        self, batch: Batch, reading: GpuReading, attributes: dict[str, Label] | None = None
+    ) -> Subject:
+        """Returns the GPU's subject. `attributes` name a GPU whose PCI address is unknown."""
+        attributes = attributes or _attributes(reading)
         series = self._gpus.get(reading.index)
         if series is None or series.subject.attributes != attributes:
             series = self._gpus[reading.index] = _GpuSeries(Subject(attributes))
         series.record(batch, reading)
+        return series.subject
 
 
 def _attributes(reading: GpuReading) -> dict[str, Label]:

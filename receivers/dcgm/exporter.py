@@ -1,0 +1,101 @@
+"""The second way in: the page of a dcgm-exporter."""
+
+from collections.abc import Collection
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from gcm_otel.errors import ComponentError
+from gcm_otel.gpu.inventory import GpuInventory
+from gcm_otel.otlp.http import public_url
+from gcm_otel.runtime.worker import Worker
+
+from . import fields
+from .config import Config
+from .messages import Device, Instance, Survey, Xid
+
+MAX_PAGE = 8 * 2**20
+_LABELS = {
+    "UUID": fields.UUID,
+    "uuid": fields.UUID,
+    "pci_bus_id": fields.PCI,
+    "modelName": fields.MODEL,
+    "DCGM_FI_DRIVER_VERSION": fields.DRIVER_VERSION,
+    "DCGM_FI_DEV_SERIAL": fields.SERIAL,
+    "DCGM_FI_DEV_VBIOS_VERSION": fields.FIRMWARE,
+}
+_OF_AN_INSTANCE = {*fields.MEMORY, *fields.PROFILING}
+
+
+class ExporterPage:
+    def __init__(self, config: Config, url: str) -> None:
+        self._url, self._timeout = url, config.timeout
+        self._tls = config.tls.context() if config.tls else None
+        self._site = {str(site.field) for site in config.fields.values()}
+        self._worker = Worker("dcgm-exporter")
+
+    async def read(self, xids_since_us: int) -> Survey:
+        shown = public_url(self._url)
+        try:
+            survey = await self._worker.call(parse, await self._fetch(), self._site)
+        except TimeoutError:
+            raise ComponentError(f"{shown} did not answer within {self._timeout}") from None
+        except (aiohttp.ClientError, OSError) as error:
+            # aiohttp's own messages can hold the URL's password.
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            raise ComponentError(f"cannot read {shown}: {cause}") from None
+        except (ValueError, IndexError):
+            raise ComponentError(f"{shown} is not in Prometheus's text format") from None
+        if not survey.devices:
+            raise ComponentError(f"{shown} shows no GPU: is it dcgm-exporter's /metrics?")
+        return survey
+
+    async def close(self) -> None:
+        """Each reading has a connection of its own."""
+
+    async def _fetch(self) -> str:
+        shown, page = public_url(self._url), bytearray()
+        async with (
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(self._timeout)) as session,
+            session.get(self._url, ssl=self._tls or True, allow_redirects=False) as reply,
+        ):
+            if reply.status != 200:
+                raise ComponentError(f"{shown} answered {reply.status}")
+            async for chunk in reply.content.iter_any():
+                page += chunk
+                if len(page) > MAX_PAGE:
+                    raise ComponentError(f"{shown} is larger than {MAX_PAGE // 2**20} MiB")
+        return page.decode(errors="replace")
+
+
+def parse(page: str, site: Collection[str]) -> Survey:
+    """A series comes once for each job on its GPU, and a whole GPU's once for each instance."""
+    devices: dict[int, Device] = {}
+    # The parser renames the samples of a counter, so it is shown no types.
+    lines = [line for line in page.split("\n") if not line.startswith("#")]
+    for family in text_string_to_metric_families("\n".join(lines)):
+        for name, labels, value, *_ in family.samples:
+            index = labels.get("gpu", "")  # Switches, links and CPUs have none.
+            if not (name.startswith("DCGM_") and index.isdecimal()):
+                continue
+            if int(index) >= GpuInventory.LIMIT:
+                continue
+            device = devices.setdefault(int(index), Device(index=int(index)))
+            for label, field in _LABELS.items():
+                if (text := labels.get(label)) and not text.startswith("<<<"):
+                    device.texts[field] = text
+            if not fields.is_blank(value):
+                _store(device, name, labels.get("GPU_I_ID", ""), value)
+                if name in site:
+                    device.site.setdefault(name, value)
+    return Survey(devices=[devices[index] for index in sorted(devices)])
+
+
+def _store(device: Device, name: str, instance: str, value: float) -> None:
+    field = fields.BY_NAME.get(name)
+    if field == fields.XID:
+        device.xids.append(Xid(int(value)))
+    elif field in _OF_AN_INSTANCE and instance.isdecimal():
+        device.instances.setdefault(int(instance), Instance()).numbers.setdefault(field, value)
+    elif field is not None:
+        device.numbers.setdefault(field, value)
