@@ -164,5 +164,6 @@ def test_prometheus_takes_both_kinds_of_name_from_a_running_agent(site):
         'DCGM_FI_DEV_XID_ERRORS{Hostname="n50", gpu="3", hpc_job="81234", job="gcm-otel"} == 119'
     )
     wait_for(lambda: site.routes["scrape"].query(query))
-    assert len(site.routes["scrape"].query("DCGM_FI_DEV_XID_ERRORS == 0")) == 3
+    well = site.routes["scrape"].query("DCGM_FI_DEV_XID_ERRORS == 0")
+    assert {labels["gpu"] for labels, _ in well} == {"0", "1", "2"}
     assert [promtool_complaints(get(site.pages[name])) for name in ("n51", "head")] == ["", ""]
