@@ -8,6 +8,19 @@ from gcm_otel.config.values import require_positive
 
 Order = Literal["auto", "pci", "minor"]
 
+MONITORS = (
+    "nvidia-smi",
+    "nvidia-persistenced",
+    "nvidia-device-plugin",
+    "nvidia-cuda-mps-server",
+    "nv-hostengine",
+    "nv-fabricmanager",
+    "dcgm-exporter",
+    "gpu-feature-discovery",
+    "gcm-otel",
+    "nvtop",
+)
+
 
 class Config(Settings, kw_only=True):
     prolog_dir: Path | None = None
@@ -36,19 +49,9 @@ class Config(Settings, kw_only=True):
         "gcm.gpu.driver.hung",
     )
     """Metrics of rails or of the whole node that carry all the node's jobs, as do their alerts."""
-    monitors: tuple[str, ...] = (
-        "nvidia-smi",
-        "nvidia-persistenced",
-        "nvidia-device-plugin",
-        "nvidia-cuda-mps-server",
-        "nv-hostengine",
-        "nv-fabricmanager",
-        "dcgm-exporter",
-        "gpu-feature-discovery",
-        "gcm-otel",
-        "nvtop",
-    )
-    """Programs that touch GPUs which are not theirs, so that their pid says nothing of a job."""
+    monitors: tuple[str, ...] = ()
+    """Programs that touch GPUs which are not theirs, so that their pid says nothing of a job.
+    NVIDIA's own, such as nvidia-smi and nv-hostengine, are known already."""
 
     def __post_init__(self) -> None:
         require_positive(self, "interval", "stale_after")

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,6 @@ class Kubelet:
 
     def read(self, since_ns: int) -> list[Claim]:
         """The kubelet does not say when a container began, so each claim gets `since_ns`."""
-        self.socket.stat()  # A node with no kubelet never loads gRPC.
         import grpc
 
         if self._channel is None:
@@ -70,6 +69,7 @@ def _claims(response: Any, since_ns: int) -> Iterator[Claim]:
                 yield Claim(job, devices, since_ns)
 
 
+@lru_cache(maxsize=256)
 def _device(device_id: str) -> Device | None:
     name = device_id.partition("::")[0]  # The rest numbers a share of it.
     if _UUID.fullmatch(name):

@@ -14,7 +14,7 @@ from gcm_otel.runtime.worker import Worker
 from gcm_otel.signals import SECOND
 
 from . import kubelet
-from .config import Config
+from .config import MONITORS, Config
 from .folders import MappingFolder, PrologFolder
 from .model import Claim, Device
 from .presence import Presence
@@ -44,7 +44,7 @@ class Sources:
         self.processes: dict[int, Process] = {}
         self._foreseen: dict[int, Process] = {}
         self._files: list[Claim] | None = None
-        self._no_prolog = False
+        self.no_prolog = False
         self._failing: dict[str, int] = {}
         # In order of trust: the first to name a job's user or account is believed.
         self.claims: dict[str, list[Claim]] = {
@@ -61,16 +61,15 @@ class Sources:
         """Set when `investigate` has something to do."""
 
     def read_prolog(self, now: int) -> None:
-        # This runs every second, and an exception costs several times as much.
-        if self._no_prolog and not os.access(self.prolog.path, os.F_OK):
-            return
-        self._no_prolog = False
+        if self.no_prolog and not os.access(self.prolog.path, os.F_OK):
+            return  # An exception would cost several times as much.
+        self.no_prolog = False
         try:
             files = self.prolog.read()
         except OSError as error:
             self._files = None
             self._failed("prolog", error, now)
-            self._no_prolog = "prolog" not in self._failing
+            self.no_prolog = "prolog" not in self._failing
             return
         if files is not None:
             self._recovered("prolog")
@@ -116,7 +115,7 @@ class Sources:
 
     def is_monitor(self, name: str) -> bool:
         # The kernel keeps the first 15 bytes of a name.
-        return any(name[:15] == monitor[:15] for monitor in self._config.monitors)
+        return any(name[:15] == monitor[:15] for monitor in MONITORS + self._config.monitors)
 
     async def investigate(self, open_jobs: Iterable[str]) -> None:
         """Do all that may have to wait. `open_jobs` are those whose end no source will tell."""
@@ -150,7 +149,7 @@ class Sources:
     async def _ask_kubelet(self) -> None:
         now = time.time_ns()
         try:
-            self._kubelet.socket.stat()
+            self._kubelet.socket.stat()  # A node with no kubelet never loads gRPC.
             async with asyncio.timeout(4 * kubelet.TIMEOUT):
                 claims = await self._worker.call(self._kubelet.read, self._asked_ns or now)
         except (OSError, ComponentError) as error:
