@@ -79,11 +79,15 @@ def _metrics() -> Iterator[str]:
     )
 
 
+def _descendants(kind: type) -> set[type]:
+    return {heir for child in kind.__subclasses__() for heir in (child, *_descendants(child))}
+
+
 def _events() -> Iterator[str]:
     list(_components())  # Components define payloads too.
     yield "# Events"
     yield "Each is an OTLP log record with `event_name` set. An empty field is left out."
-    for payload in sorted(Payload.__subclasses__(), key=lambda payload: payload.event_name):
+    for payload in sorted(_descendants(Payload), key=lambda payload: payload.event_name):
         if payload.__module__.startswith("gcm_otel."):
             yield from (f"## `{payload.event_name}`", inspect.getdoc(payload))
             rows = ((f"`gcm.{f.name}`", f.type, f.help) for f in describe(payload))

@@ -14,6 +14,7 @@ from gcm_otel.config import Duration, Secret, Url
 from gcm_otel.config.secrets import read_secret, require_one
 from gcm_otel.config.tls import ClientTls
 from gcm_otel.config.values import require_positive
+from gcm_otel.conventions import NODE
 from gcm_otel.errors import ComponentError, Rejected, RetryLater
 from gcm_otel.events import REPLY_TYPE, Alert, Heartbeat, RepairRequest, Reply
 from gcm_otel.otlp.http import HttpClient, Response
@@ -61,7 +62,8 @@ class ActuatorExporter(Exporter[Config]):
         return False
 
     def wants(self, event: Event) -> bool:
-        return event.name in (Alert.event_name, RepairRequest.event_name)
+        about_member = self.config.cluster_member or event.attributes.get(NODE) != self.node.name
+        return about_member and event.name in (Alert.event_name, RepairRequest.event_name)
 
     async def export_events(self, events: Sequence[Event]) -> None:
         reply = await self._send(events)
@@ -90,7 +92,9 @@ class ActuatorExporter(Exporter[Config]):
 
     def _heartbeat(self) -> Heartbeat:
         board = self.context.board
-        alerts = board.alerts()
+        alerts = [
+            a for a in board.alerts() if self.config.cluster_member or a.node != self.node.name
+        ]
         unsent = {
             RepairRequest.read(event).alert_id
             for event in self.context.queued()

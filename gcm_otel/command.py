@@ -40,12 +40,14 @@ class Finished:
 async def run_program(
     command: Sequence[str],
     timeout: float,
-    env: Mapping[str, str] | None = None,
+    env: Mapping[str, str | None] | None = None,
     *,
     stdin: bytes = b"",
     outlives_us: bool = False,
 ) -> Finished:
-    """`env` adds to ours. With `outlives_us`, the program runs on if this call is cancelled."""
+    """`env` adds to ours, and `None` there unsets. With `outlives_us`, the program runs on if this
+    call is cancelled."""
+    variables = {**os.environ, **(env or {})}
     # Unlike pipes, files do not make us wait for a grandchild, nor break a program that runs on.
     with _scratch() as given, _scratch() as out, _scratch() as err:
         given.write(stdin)
@@ -56,7 +58,7 @@ async def run_program(
                 stdin=given,
                 stdout=out,
                 stderr=err,
-                env={**os.environ, **(env or {})},
+                env={name: value for name, value in variables.items() if value is not None},
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:

@@ -112,6 +112,7 @@ rules:
     event: gcm.kernel.fault
     where: {gcm.kind: hung_task}
     quiet: 15m
+    incident: [deadlock]
     summary: A task is blocked in the kernel
     description: "A task is stuck in the kernel: {message}"
     evidence: {pid: gcm.pid, process: gcm.process}

@@ -1,10 +1,13 @@
-# An agent on a bare-metal Slurm compute node with eight GPUs.
+# An agent on a bare-metal Slurm compute node with eight GPUs. Run it as root.
 receivers:
   nvml: {expected_gpus: 8}
+  dcgm: {optional: true}        # Adds profiling ratios and health watches where DCGM is installed.
   kmsg:
-  infiniband:
+  infiniband:                   # List `expected_ports` to catch a rail that has never come up.
+  host: {mounts: [/]}
 
 processors:
+  jobs:                         # Sees idle GPUs too with the hooks in configs/slurm/.
   xid:
   classify:
 
@@ -14,11 +17,15 @@ exporters:
   actuator:
     endpoint: ${env:GCM_ACTUATOR:-http://127.0.0.1:9470}
     token_file: /etc/gcm-otel/agent.token
+  webhook:                      # Alerts that degrade the node and have no repair go to a person.
+    format: alertmanager
+    endpoint: ${env:GCM_ALERTMANAGER:-http://127.0.0.1:9093}
 
 service:
   cluster: ${env:GCM_CLUSTER:-research}
+  # node: n001                  # Where Slurm's name for the node is not its host name.
   pipelines:
     health:
-      receivers: [nvml, kmsg, infiniband]
-      processors: [xid, classify]
-      exporters: [otlphttp, actuator]
+      receivers: [nvml, dcgm, kmsg, infiniband, host]
+      processors: [jobs, xid, classify]
+      exporters: [otlphttp, actuator, webhook]

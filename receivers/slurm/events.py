@@ -41,7 +41,7 @@ class JobStart(Payload, kw_only=True):
     """Seconds from being free to start until starting."""
 
 
-class JobEnd(JobStart, Payload, kw_only=True):  # The reference lists Payload's own subclasses.
+class JobEnd(JobStart, kw_only=True):
     """A run of a Slurm job ended."""
 
     event_name: ClassVar[str] = "gcm.job.end"

@@ -12,6 +12,13 @@ async def test_output_status_and_input():
     assert (finished.stdout, finished.complaint()) == ("ab\ufffd", "sh exited 4: oh no")
 
 
+async def test_a_variable_can_be_unset(monkeypatch):
+    monkeypatch.setenv("A", "inherited")
+    assert (
+        await run_program(["sh", "-c", 'printf "${A-unset}"'], 30, {"A": None})
+    ).stdout == "unset"
+
+
 async def test_a_missing_program_is_named():
     with pytest.raises(ProgramMissing, match="cannot run no-such-program: No such file"):
         await run_program(["no-such-program"], 1)

@@ -185,3 +185,10 @@ def test_components_lists_every_setting_with_its_help():
     assert [(c["name"], s["name"]) for c in built_in for s in c["settings"] if not s["help"]] == []
     assert all(component["summary"] for component in built_in)
     assert "interval" in gcm_otel("components", "nvml").stdout
+
+
+def test_the_vm_guest_config_migrates_for_xid_79():
+    line = "NVRM: Xid (PCI:0000:3b:00): 79, pid=1, GPU has fallen off the bus.\n"
+    config = REPOSITORY / "configs/sites/vm-guest.yaml"
+    result = gcm_otel("scan", "-", "-c", config, "--format", "json", input=line)
+    assert [alert["action"] for alert in json_lines(result.stdout)] == ["migrate"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import re
 import secrets
 from collections.abc import Callable, Iterable, Sequence
@@ -25,6 +26,8 @@ _JSON_SINCE = (24, 5)
 _MAX_JSON = 16 << 20
 """A job takes about 10 kB of JSON, and under 200 bytes of text."""
 _ENVIRONMENT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0"}
+_FILTER = re.compile(r"(SQUEUE|SINFO|SACCT|SCONTROL)_|SLURM_CLUSTERS$")
+"""Variables such as SQUEUE_USERS would hide jobs, and a busy node would look idle."""
 
 
 class SlurmSettings(Settings, kw_only=True):
@@ -57,7 +60,8 @@ class SlurmClient:
         """What the command prints, if it succeeds."""
         settings = self.settings
         path = str(settings.bin_dir / program) if settings.bin_dir else program
-        env = _ENVIRONMENT | ({"SLURM_CONF": str(settings.conf)} if settings.conf else {})
+        env: dict[str, str | None] = {name: None for name in os.environ if _FILTER.match(name)}
+        env |= _ENVIRONMENT | ({"SLURM_CONF": str(settings.conf)} if settings.conf else {})
         done = await run_program([path, *arguments], settings.timeout, env)
         if "accounting storage is disabled" in done.stderr:
             raise NoAccounting(done.complaint())

@@ -1,0 +1,32 @@
+# An agent inside a VM whose GPUs are passed through. hypervisor-host.yaml is the other side.
+receivers:
+  nvml: {expected_gpus: 8}
+  kmsg:
+  infiniband: {optional: true}
+
+processors:
+  jobs:
+  xid:
+  classify:
+    # A guest's reboot does not power-cycle the host, so it cannot bring a GPU back onto the bus.
+    xids:
+      79: migrate
+    alerts:
+      GpuOffBus: {action: migrate}
+
+exporters:
+  otlphttp:
+    endpoint: ${env:OTEL_EXPORTER_OTLP_ENDPOINT:-http://127.0.0.1:4318}
+  actuator:
+    endpoint: ${env:GCM_ACTUATOR:-http://127.0.0.1:9470}
+    token_file: /etc/gcm-otel/agent.token
+
+service:
+  cluster: ${env:GCM_CLUSTER:-research}
+  # The physical host's DMI UUID. Pass it in at each boot, for example through cloud-init.
+  hardware_id: ${env:GCM_HOST_ID:-}
+  pipelines:
+    health:
+      receivers: [nvml, kmsg, infiniband]
+      processors: [jobs, xid, classify]
+      exporters: [otlphttp, actuator]
