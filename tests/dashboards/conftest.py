@@ -2,12 +2,11 @@
 
 import contextlib
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-import grpc
 import pytest
 
+from tests.jobs.kubelet import kubelet, pod
 from tests.support import backends, sysfs
 from tests.support.fake_nvml import FakeNvml
 from tests.support.harness import (
@@ -22,6 +21,7 @@ from tests.support.harness import (
 from tests.support.slurm import shared_cluster
 
 OFTEN = {"interval": "1s"}
+RELABEL = REPOSITORY / "configs/prometheus/victoriametrics-relabel.yaml"
 
 
 class GpuNode:
@@ -75,46 +75,6 @@ def agent(root, name, receivers, processors, otlp_url, port, env=None):
 
 
 @contextlib.contextmanager
-def victoria_metrics(folder):
-    """As the docs say to run it."""
-    port = free_port()
-    command = [
-        backends.program("victoria-metrics"),
-        f"-storageDataPath={folder / 'victoria-metrics'}",
-        f"-httpListenAddr=127.0.0.1:{port}",
-        "-search.latencyOffset=0s",
-        "-opentelemetry.usePrometheusNaming",
-        f"-relabelConfig={REPOSITORY / 'configs/prometheus/victoriametrics-relabel.yaml'}",
-    ]
-    with process(command, folder / "victoria-metrics.log") as child:
-        wait_for(lambda: listening(port))
-        yield backends.VictoriaMetrics(f"http://127.0.0.1:{port}")
-        child.kill()
-
-
-@contextlib.contextmanager
-def kubelet(node, namespace, pod, gpu):
-    """A pod-resources socket that lists one pod."""
-
-    def message(*fields):
-        parts = (field.encode() if isinstance(field, str) else field for field in fields)
-        return b"".join(bytes([n << 3 | 2, len(part)]) + part for n, part in enumerate(parts, 1))
-
-    container = message("main", message("nvidia.com/gpu", node.nvml.uuid(gpu)))
-    answer = message(message(pod, namespace, container))
-    methods = {"List": grpc.unary_unary_rpc_method_handler(lambda *_: answer)}
-    service = grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)
-    server = grpc.server(ThreadPoolExecutor(1), [service])
-    socket = node.processors["jobs"]["kubelet_socket"] = node.root / "kubelet.sock"
-    server.add_insecure_port(f"unix:{socket}")
-    server.start()
-    try:
-        yield
-    finally:
-        server.stop(0).wait()
-
-
-@contextlib.contextmanager
 def counting(nodes):
     """Keeps counters rising, so that rates are above 0."""
     done = threading.Event()
@@ -154,8 +114,10 @@ def site(tmp_path_factory):
     ports = {name: free_port() for name in (*nodes, "head")}
     with contextlib.ExitStack() as stack:
         stack.callback(slurm.reset)
-        stack.enter_context(kubelet(nodes["n51"], "ml", "trainer-0", gpu=3))
-        otlp = stack.enter_context(victoria_metrics(folder))
+        socket = nodes["n51"].processors["jobs"]["kubelet_socket"] = folder / "kubelet.sock"
+        pods = [pod("ml", "trainer-0", "main", [nodes["n51"].nvml.uuid(3)])]
+        stack.enter_context(kubelet(socket, pods))
+        otlp = stack.enter_context(backends.victoria_metrics(folder, f"-relabelConfig={RELABEL}"))
         targets = [f"127.0.0.1:{port}" for port in ports.values()]
         scrape = stack.enter_context(backends.prometheus(folder, targets))
         for name, node in nodes.items():

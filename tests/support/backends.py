@@ -86,7 +86,7 @@ class Rotel:
 
 
 @contextlib.contextmanager
-def victoria_metrics(tmp_path):
+def victoria_metrics(tmp_path, *flags):
     port = free_port()
     server = VictoriaMetrics(f"http://127.0.0.1:{port}")
     command = [
@@ -95,6 +95,7 @@ def victoria_metrics(tmp_path):
         f"-httpListenAddr=127.0.0.1:{port}",
         "-search.latencyOffset=0s",
         "-opentelemetry.usePrometheusNaming",
+        *flags,
     ]
     with _server(command, tmp_path / "victoria-metrics.log", lambda: get(f"{server.url}/health")):
         yield server
