@@ -1,6 +1,7 @@
 """What each source last said. One that cannot be read keeps its word, across a restart too."""
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import Iterable
@@ -20,6 +21,8 @@ from .model import Claim, Device
 from .presence import Presence
 from .processes import Process, ProcessTable
 
+log = logging.getLogger(__name__)
+
 _STARTUP = 60 * SECOND
 """How long after its prolog a job may take to start a process."""
 
@@ -37,6 +40,10 @@ class Sources:
         self.prolog = PrologFolder(prolog_dir, node.booted_ns)
         self._mapping = config.mapping_dir and MappingFolder(config.mapping_dir, node.booted_ns)
         self._kubelet = kubelet.Kubelet(config.kubelet_socket or node.root / kubelet.SOCKET)
+        for key in ("prolog_dir", "mapping_dir", "kubelet_socket"):
+            # No failure, since a hook may make its folder only when the first job starts.
+            if (path := getattr(config, key)) and not os.access(path, os.F_OK):
+                log.warning("jobs: %s is %s, which is not there: it names no job yet", key, path)
         self._worker = Worker("kubelet")
         self._asked_ns: int | None = None
         self.table = ProcessTable(node)

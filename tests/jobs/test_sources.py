@@ -141,6 +141,15 @@ async def test_a_file_that_a_crash_left_stops_tagging(rig):
     assert rig.tagged() == {2: "3"}
 
 
+def test_a_misspelt_folder_is_named_and_read_once_it_is_there(tmp_path, caplog):
+    rig = Rig(tmp_path, mapping_dir=tmp_path / "map")
+    assert f"mapping_dir is {tmp_path}/map, which is not there" in caplog.text
+    assert rig.tagged() == {}
+    (tmp_path / "map").mkdir()
+    (tmp_path / "map/1").write_text("9\n")
+    assert rig.tagged() == {1: "9"}
+
+
 def test_the_job_mapping_folder_is_followed(tmp_path):
     (folder := tmp_path / "map").mkdir()
     rig = Rig(tmp_path, mapping_dir=folder)
