@@ -10,6 +10,11 @@ processors:
   jobs:                         # Asks the kubelet which pod has which GPU.
   xid:
   classify:
+    # NPD asks for a reprovision whichever disk fails, unless it is seen to be a volume of a pod.
+    # Where nodes have data disks, or NPD serves no /conditions, leave that verdict to kmsg:
+    # alerts:
+    #   NpdReadonlyFilesystem: {action: none}
+    #   NpdXfsShutdown: {action: none}
 
 exporters:
   prometheus:

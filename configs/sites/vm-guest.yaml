@@ -20,6 +20,9 @@ exporters:
   actuator:
     endpoint: ${env:GCM_ACTUATOR:-http://127.0.0.1:9470}
     token_file: /etc/gcm-otel/agent.token
+  webhook:                      # Alerts that degrade the node and have no repair go to a person.
+    format: alertmanager
+    endpoint: ${env:GCM_ALERTMANAGER:-http://127.0.0.1:9093}
 
 service:
   cluster: ${env:GCM_CLUSTER:-research}
@@ -29,4 +32,4 @@ service:
     health:
       receivers: [nvml, kmsg, infiniband]
       processors: [jobs, xid, classify]
-      exporters: [otlphttp, actuator]
+      exporters: [otlphttp, actuator, webhook]

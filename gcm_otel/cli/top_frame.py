@@ -1,7 +1,7 @@
 """What `top` shows, worked out from the agent's latest points. `None` is unknown."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -125,11 +125,20 @@ def frame_of(snapshot: Snapshot) -> Frame:
             points.age = min(points.age, age)
             if age <= STALE_AFTER * max(reading.interval, 1.0):
                 points.fresh.append(point)
+    alerted = {
+        device
+        for alert in report.alerts
+        if alert.degraded and alert.node == report.node
+        for device in (alert.device, alert.pci)
+    }
     gpus, rails = [], []
     jobs: dict[str, Job] = {}
     for (kind, name), points in sorted(devices.items(), key=lambda item: _natural(item[0][1])):
         if kind == "gpu":
-            gpus.append(_gpu(name, points, jobs))
+            gpus.append(row := _gpu(name, points, jobs))
+            # A GPU may go on answering after a fault that only the kernel log or a rule has seen.
+            if row.state == "ok" and not alerted.isdisjoint((name, row.id)):
+                row.state = "alert"
         elif kind == "network":
             rails.append(_rail(name, points))
     gpus.sort(key=lambda row: (row.index is None, row.index))
@@ -154,7 +163,7 @@ def frame_of(snapshot: Snapshot) -> Frame:
 
 
 def _gpu(name: str, points: _Points, jobs: dict[str, Job]) -> Gpu:
-    own = {job.id: job for point in points.fresh for job in _jobs(point)}
+    own = {job.id: job for point in points.fresh for job in jobs_in(point.attributes)}
     jobs |= own
     errors = points.by(hw.HW_ERRORS.name, "error.type")
     reasons = points.by(gpu.THROTTLED.name, "gcm.reason")
@@ -181,10 +190,8 @@ def _gpu(name: str, points: _Points, jobs: dict[str, Job]) -> Gpu:
     )
 
 
-def _jobs(point: Point) -> Iterable[Job]:
-    tags = {
-        k: str(v).split(",") for k, v in point.attributes.items() if k.startswith(hw.JOB_PREFIXES)
-    }
+def jobs_in(attributes: Mapping[str, object]) -> Iterable[Job]:
+    tags = {k: str(v).split(",") for k, v in attributes.items() if k.startswith(hw.JOB_PREFIXES)}
     for at in range(max(map(len, tags.values()), default=0)):
         own = {key: values[at] for key, values in tags.items() if values[at:] and values[at]}
         pod = "/".join(own[key] for key in (hw.K8S_NAMESPACE, hw.K8S_POD) if key in own)

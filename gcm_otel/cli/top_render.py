@@ -9,7 +9,7 @@ from rich.text import Text
 
 from gcm_otel import conventions as hw
 from gcm_otel.cli.output import HEALTH_STYLES
-from gcm_otel.cli.top_frame import Device, Frame, Gpu, Job, Rail
+from gcm_otel.cli.top_frame import Device, Frame, Gpu, Job, Rail, jobs_in
 from gcm_otel.config import Duration
 from gcm_otel.events import Alert
 from gcm_otel.signals import SECOND
@@ -79,6 +79,7 @@ def _alert(alert: Alert, frame: Frame) -> Text:
     facts = [_span((frame.time_ns - alert.opened_ns) / SECOND)]
     facts += [f"{alert.count} times"] if alert.count > 1 else []
     facts += [f"needs {alert.action}"] if alert.action else []
+    facts += [f"job {jobs}"] if (jobs := ",".join(j.id for j in jobs_in(alert.job))) else []
     style = "red" if alert.action else "yellow" if alert.degraded else ""
     return Text.assemble(
         _text(" ".join(filter(None, about)), f"bold {style}"),
