@@ -55,6 +55,14 @@ class Keyring:
         return caller
 
 
+def check_reach(caller: TokenConfig, cluster: str, node: str | None = None) -> None:
+    """With no node, the call concerns the whole cluster."""
+    if caller.cluster not in (None, cluster):
+        raise Forbidden(f'the token "{caller.name}" is only for cluster "{caller.cluster}"')
+    if caller.node is not None and node not in caller.node:
+        raise Forbidden(f'the token "{caller.name}" is only for {caller.node}')
+
+
 def generate_tokens(folder: Path) -> list[TokenConfig]:
     """One token for each role, made on the first start and kept in files of the folder."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -3,8 +3,22 @@
 from enum import StrEnum
 from pathlib import Path
 
-from gcm_otel.config import Address, Secret, SettingError, Settings, read_document
+import msgspec
+
+from gcm_otel.actuator.methods import (
+    ByPerson,
+    ByScheduler,
+    Method,
+    ValidateByAgent,
+    ValidateByCommand,
+    check_command,
+)
+from gcm_otel.actuator.policy import Policy
+from gcm_otel.config import Address, Duration, Secret, SettingError, Settings, read_document
 from gcm_otel.config.secrets import require_one
+from gcm_otel.config.tls import ServerTls
+from gcm_otel.config.values import require_positive
+from gcm_otel.events import Action
 from gcm_otel.schedulers.hostlist import Hostlist, is_node_name
 
 
@@ -25,6 +39,10 @@ class TokenConfig(Settings, kw_only=True):
     """The bearer token."""
     token_file: Path | None = None
     """A file that holds the token."""
+    cluster: str | None = None
+    """The only cluster that the token may report on or change."""
+    node: Hostlist | None = None
+    """The only node, or hostlist, that the token may report on or change."""
 
     def __post_init__(self) -> None:
         require_one("token", self.token, self.token_file)
@@ -46,11 +64,42 @@ class KubernetesConfig(Settings, tag="kubernetes", kw_only=True):
 class ClusterConfig(Settings, kw_only=True):
     scheduler: NoScheduler | SlurmConfig | KubernetesConfig
     """Who runs jobs on the nodes."""
+    actions: dict[Action, Method] = {}
+    """How each action is carried out. One that is not listed goes to a person."""
+    validate: ValidateByAgent | ValidateByCommand = msgspec.field(default_factory=ValidateByAgent)
+    """What a node must pass before it rejoins."""
+    capacity_command: list[str] | None = None
+    """Asked before each repair starts, for example about a spare machine. Exits 0 to allow it."""
+    policy: Policy = msgspec.field(default_factory=Policy)
+    """What may be repaired without a person, and how much at once."""
+    poll_interval: Duration = Duration(5)
+    """How often the scheduler is asked while a repair needs it."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "poll_interval")
+        if self.capacity_command is not None:
+            check_command(self.capacity_command, "capacity_command")
+        can = {Action.REMOVE} | (
+            set() if isinstance(self.scheduler, NoScheduler) else {Action.REBOOT}
+        )
+        for action, method in self.actions.items():
+            if isinstance(method, ByScheduler) and action not in can:
+                problem = f"this scheduler cannot {action}: use a command or a subscriber"
+                raise SettingError(problem, "actions", action)
+
+    def method(self, action: Action) -> Method:
+        return self.actions.get(action) or ByPerson()
+
+    def keeps_local_data(self, action: Action) -> bool:
+        keeps = self.method(action).keeps_local_data
+        return action is Action.REBOOT if keeps is None else keeps
 
 
 class ActuatorConfig(Settings, kw_only=True):
     listen: Address = Address("127.0.0.1", 9470)
     """Where the API is served."""
+    tls: ServerTls | None = None
+    """Serve https."""
     database: Secret | None = None
     """`sqlite:///FILE` or `postgresql://...`. Default: actuator.db in the state folder."""
     tokens: list[TokenConfig] = []

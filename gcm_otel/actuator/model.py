@@ -4,11 +4,12 @@ These structs are a stored format: give each new field a default.
 """
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from gcm_otel.events import Action, Health
+from gcm_otel.schedulers.base import Cordon
 
 
 class State(StrEnum):
@@ -28,6 +29,10 @@ class State(StrEnum):
     def is_open(self) -> bool:
         return self not in (State.DONE, State.FAILED, State.DISMISSED)
 
+    @property
+    def is_under_way(self) -> bool:
+        return self.is_open and self not in (State.RECOMMENDED, State.APPROVED)
+
 
 class Origin(StrEnum):
     AGENT = "agent"
@@ -46,13 +51,26 @@ class Fault(msgspec.Struct, kw_only=True):
     """The alert, or the detector's check, that failed."""
     xid: int | None = None
     action: Action
+    """What it needs, once the ladder has spoken."""
+    asked: Action | None = None
+    """What it asked for, if the ladder made that heavier."""
+    ladder: str | None = None
+    """Why the ladder did so, or why it has no rung left."""
+    exhausted: bool = False
+    withdrawn: str | None = None
+    """Why it no longer needs a repair."""
     evidence: dict[str, Any]
     received_at: float
     alert_id: str | None = None
     boot_id: str | None = None
     hardware_id: str | None = None
+    """The machine: as the request names it, else as the node's agent does."""
     needs_load: bool = False
     job: dict[str, str] = {}
+
+    @property
+    def title(self) -> str:
+        return self.check if self.xid is None else f"{self.check} (Xid {self.xid})"
 
 
 class Step(msgspec.Struct, kw_only=True):
@@ -64,6 +82,40 @@ class Step(msgspec.Struct, kw_only=True):
     note: str
 
 
+class Consent(msgspec.Struct, frozen=True, kw_only=True):
+    by: str
+    rule: str | None = None
+    """The lines of the checklist that decided. None where a person did."""
+    action: Action
+    needed: Action
+    """What the faults needed at the time. A person may have chosen otherwise."""
+    at: float
+
+
+class Hold(msgspec.Struct, frozen=True):
+    rail: str
+    reason: str
+
+
+class Attempt(msgspec.Struct, kw_only=True):
+    """The one try at a repair's action. It is stored before anything is done."""
+
+    method: str
+    started_at: float | None = None
+    """Unset while it is on offer to subscribers."""
+    ended_at: float | None = None
+    result: Literal["ok", "failed", "unknown"] | None = None
+    message: str = ""
+    executor: str | None = None
+    claim: str | None = None
+    lease_until: float | None = None
+    machine: str
+    new_machine: str | None = None
+    boot_id: str | None = None
+    """The boot that a live agent reported before the action."""
+    scheduler_boot: str | None = None
+
+
 class Repair(msgspec.Struct, kw_only=True):
     id: str
     cluster: str
@@ -71,18 +123,113 @@ class Repair(msgspec.Struct, kw_only=True):
     action: Action
     state: State = State.RECOMMENDED
     faults: list[Fault]
+    later: list[Fault] = []
+    """Faults that the action came too early for. They open the next repair."""
     history: list[Step] = []
-    approved_by: str | None = None
-    rule: str | None = None
+    consent: Consent | None = None
+    needs_person: str | None = None
+    """Why the checklist may no longer approve it."""
+    hold: Hold | None = None
+    held_since: float | None = None
+    waiting_for: str | None = None
+    shadow: str | None = None
+    """In shadow mode, what would have happened."""
+    keeps_local_data: bool = False
+    jobs: list[str] = []
+    """The work that was on the node since it was cordoned."""
+    cordon: Cordon = Cordon.NONE
+    """OURS from the moment that we mean to cordon until we have let go."""
+    release_due: bool = False
+    attempt: Attempt | None = None
     created_at: float
     updated_at: float
+    since: float = 0.0
+    """When it entered its state."""
+    started_at: float | None = None
+    external_start: float | None = None
+    """When it started on the word of external detectors alone."""
     version: int = 0
     """Rises with every stored change."""
+    revision: int = 1
+    """Rises when there is something new to decide on."""
+
+    @property
+    def live(self) -> list[Fault]:
+        return [fault for fault in self.faults if fault.withdrawn is None]
 
     @property
     def lead(self) -> Fault:
-        """The first fault to ask for the heaviest action."""
-        return max(self.faults, key=lambda fault: fault.action.weight)
+        """The first fault to need the heaviest action."""
+        return max(self.live or self.faults, key=lambda fault: fault.action.weight)
+
+    @property
+    def acted_at(self) -> float | None:
+        return self.attempt and self.attempt.started_at
+
+    @property
+    def is_committed(self) -> bool:
+        """It is too late to change what the repair does."""
+        return self.acted_at is not None or self.state in (State.VALIDATING, State.REJOINING)
+
+    @property
+    def is_external(self) -> bool:
+        return all(fault.origin is Origin.EXTERNAL for fault in self.live)
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    """An action that was carried out for a fault: what the ladder counts."""
+
+    cluster: str
+    node: str
+    machine: str
+    alert: str
+    xid: int | None
+    action: Action
+    at: float
+    repair_id: str
+
+
+class Machine(msgspec.Struct, kw_only=True):
+    """A machine that a node was migrated away from."""
+
+    cluster: str
+    hardware_id: str
+    node: str
+    repair_id: str
+    state: Literal["awaiting_revalidation", "revalidated"] = "awaiting_revalidation"
+    note: str
+    updated_at: float
+
+
+class Switch(msgspec.Struct, frozen=True, kw_only=True):
+    by: str
+    reason: str
+    at: float
+
+
+class Controls(msgspec.Struct, kw_only=True):
+    """A cluster's switches."""
+
+    paused: Switch | None = None
+    breaker: Switch | None = None
+    """Set while the breaker is open."""
+    breaker_reset_at: float = 0.0
+
+
+class Silence(msgspec.Struct, kw_only=True):
+    """Holds repairs for a time. A maintenance window is one that is planned."""
+
+    id: str
+    cluster: str
+    kind: Literal["silence", "maintenance"] = "silence"
+    nodes: str | None = None
+    """A hostlist. None means all."""
+    alerts: list[str] = []
+    """Empty means all."""
+    reason: str
+    created_by: str
+    starts_at: float
+    ends_at: float
 
 
 class NodeRecord(msgspec.Struct, kw_only=True):
@@ -98,8 +245,11 @@ class NodeRecord(msgspec.Struct, kw_only=True):
     blind_spots: list[str] = []
     agent_version: str = ""
     seen_at: float
+    healthy_since: float | None = None
     sent_ns: int
     """When the agent sent it, by the node's clock."""
+    boot_seen_at: float = 0.0
+    """When this boot was first heard of."""
 
 
 class AuditEvent(msgspec.Struct, kw_only=True):

@@ -1,18 +1,21 @@
 """Takes in what agents send: heartbeats, alerts and repair requests."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from gcm_otel.actuator import intake
+from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.errors import Invalid, TooLarge
 from gcm_otel.actuator.model import Fault, NodeRecord, Origin
 from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.transitions import rate, reconsider
 from gcm_otel.conventions import CLUSTER
-from gcm_otel.events import Alert, Heartbeat, RepairOutcome, RepairRequest
-from gcm_otel.signals import Event
+from gcm_otel.events import Alert, Health, Heartbeat, RepairOutcome, RepairRequest
+from gcm_otel.signals import SECOND, Event
 
 PAST_BOOTS_KEPT = 16
 MAX_ALERTS_PER_NODE = 2_000
@@ -52,7 +55,7 @@ def read_report(resource: dict[str, Any], event: Event) -> Report | None:
         intake.check_evidence(_fault(cluster, payload, 0))
         identifiers = [payload.request_id, payload.alert_id]
     elif isinstance(payload, Heartbeat):
-        identifiers = payload.alerts + payload.requests
+        identifiers = [*payload.alerts, *payload.requests]
         if len(identifiers) > 2 * MAX_ALERTS_PER_NODE:
             raise TooLarge(f"{event.name}: a node may have {MAX_ALERTS_PER_NODE} alerts at most")
     else:
@@ -61,37 +64,45 @@ def read_report(resource: dict[str, Any], event: Event) -> Report | None:
             raise TooLarge(f"{event.name}: {intake.MAX_EVIDENCE_BYTES >> 10} KiB at most")
     if not all(map(_IDENTIFIER.fullmatch, identifiers)):
         raise Invalid(f"{event.name}: an id is 1 to 200 printable ASCII characters")
+    machine = getattr(payload, "hardware_id", None) or ""
+    check = getattr(payload, "alert", "")
+    if not (machine + check).isprintable() or max(len(machine), len(check)) > 300:
+        raise Invalid(
+            f"{event.name}: a hardware id or an alert's name is not short, printable text"
+        )
     return Report(cluster, payload, event.time_ns)
 
 
-def take_reports(ledger: Ledger, reports: Sequence[Report]) -> list[RepairOutcome]:
+def take_reports(
+    ledger: Ledger, clusters: Mapping[str, Cluster], reports: Sequence[Report]
+) -> list[RepairOutcome]:
     """Store the reports, and return the news for the heartbeats among them."""
-    heartbeats = [(c, p, sent) for c, p, sent in reports if isinstance(p, Heartbeat)]
+    beats = [(clusters[c], p, sent) for c, p, sent in reports if isinstance(p, Heartbeat)]
     # Heartbeats go first: they tell which boot the requests must be from.
-    for cluster, heartbeat, sent_ns in heartbeats:
-        if heartbeat.cluster_member:
-            _take_heartbeat(ledger, cluster, heartbeat, sent_ns)
-    for cluster, payload, sent_ns in reports:
+    for cluster, beat, sent_ns in beats:
+        if beat.cluster_member:
+            _take_heartbeat(ledger, cluster, beat, sent_ns)
+    for name, payload, sent_ns in reports:
         if isinstance(payload, Alert):
-            _take_alert(ledger, cluster, payload)
+            _take_alert(ledger, clusters[name], payload)
         elif isinstance(payload, RepairRequest):
-            _take_request(ledger, cluster, payload, sent_ns)
-    return [news for cluster, beat, _ in heartbeats for news in _news(ledger, cluster, beat)]
+            _take_request(ledger, clusters[name], payload, sent_ns)
+    asking = [(cluster.name, beat.requests) for cluster, beat, _ in beats if beat.requests]
+    return [news for name, alert_ids in asking for news in ledger.outcomes(name, alert_ids)]
 
 
-def _news(ledger: Ledger, cluster: str, heartbeat: Heartbeat) -> Iterable[RepairOutcome]:
-    return ledger.outcomes(cluster, heartbeat.requests) if heartbeat.requests else ()
-
-
-def _take_heartbeat(ledger: Ledger, cluster: str, beat: Heartbeat, sent_ns: int) -> None:
-    before = ledger.node(cluster, beat.node)
+def _take_heartbeat(ledger: Ledger, cluster: Cluster, beat: Heartbeat, sent_ns: int) -> None:
+    before = ledger.node(cluster.name, beat.node)
+    same_boot = before if before and before.boot_id == beat.boot_id else None
     past_boots = before.past_boots if before else []
-    if beat.boot_id in past_boots:  # A collector in between has delivered it late.
+    # A collector in between can deliver late. More than a minute is the node's clock being set.
+    if beat.boot_id in past_boots or (same_boot and 0 < same_boot.sent_ns - sent_ns < 60 * SECOND):
         return
-    if before and before.boot_id != beat.boot_id:
+    if before and not same_boot:
         past_boots = [*past_boots, before.boot_id][-PAST_BOOTS_KEPT:]
+    healthy_since = (same_boot and same_boot.healthy_since) or ledger.now
     record = NodeRecord(
-        cluster=cluster,
+        cluster=cluster.name,
         node=beat.node,
         boot_id=beat.boot_id,
         past_boots=past_boots,
@@ -101,43 +112,99 @@ def _take_heartbeat(ledger: Ledger, cluster: str, beat: Heartbeat, sent_ns: int)
         blind_spots=beat.blind_spots,
         agent_version=beat.version,
         seen_at=ledger.now,
+        healthy_since=healthy_since if beat.health is Health.HEALTHY else None,
         sent_ns=sent_ns,
+        boot_seen_at=same_boot.boot_seen_at if same_boot else ledger.now,
     )
     ledger.save_node(record)
+    if not same_boot:
+        _end_past_boots(ledger, cluster, record)
 
 
-def _take_alert(ledger: Ledger, cluster: str, alert: Alert) -> None:
-    before = ledger.alert(cluster, alert.node, alert.id)
+def _end_past_boots(ledger: Ledger, cluster: Cluster, agent: NodeRecord) -> None:
+    def past(boot_id: str | None) -> bool:
+        return boot_id not in (None, agent.boot_id)
+
+    # The agent says so too, unless a reprovision has wiped its state.
+    where = {"cluster": [cluster.name], "node": [agent.node], "state": ["open"]}
+    for alert in ledger.alerts(where):
+        if past(alert.boot_id):
+            _take_alert(ledger, cluster, replace(alert, state="resolved", resolution="new_boot"))
+    reason = "the node has booted since"
+    intake.withdraw(ledger, cluster, agent.node, lambda f: reason if past(f.boot_id) else None)
+
+
+def _take_alert(ledger: Ledger, cluster: Cluster, alert: Alert) -> None:
+    before = ledger.alert(cluster.name, alert.node, alert.id)
     if before and (before == alert or before.state == "resolved"):
         return
-    ledger.save_alert(cluster, alert)
+    ledger.save_alert(cluster.name, alert)
     if before is None or alert.state == "resolved":
         event = "alert.resolved" if alert.state == "resolved" else "alert.opened"
         actor = f"agent:{alert.node}"
-        ledger.audit(event, cluster, actor, alert.description, node=alert.node, detail=alert)
+        ledger.audit(event, cluster.name, actor, alert.description, node=alert.node, detail=alert)
+    if alert.state == "updated" and alert.action:
+        _update_evidence(ledger, cluster, alert)
+    elif alert.resolution in ("cleared", "rule_removed") and not alert.needs_load:
+
+        def why(fault: Fault) -> str | None:
+            gone = fault.alert_id == alert.id and not fault.needs_load
+            return "its alert has cleared" if gone else None
+
+        intake.withdraw(ledger, cluster, alert.node, why)
 
 
-def _take_request(ledger: Ledger, cluster: str, request: RepairRequest, sent_ns: int) -> None:
-    fault = _fault(cluster, request, ledger.now)
-    record = ledger.node(cluster, request.node)
-    stale = (
-        record is not None
-        and request.boot_id not in (None, record.boot_id)
+def _update_evidence(ledger: Ledger, cluster: Cluster, alert: Alert) -> None:
+    """An incident's Xid can arrive after its request. Consent and the ladder go by the Xid."""
+    repair = ledger.open_repair(cluster.name, alert.node)
+    if repair is None or repair.is_committed:
+        return
+    for fault in repair.live:
+        if fault.alert_id == alert.id and (fault.asked or fault.action) is alert.action:
+            fault.evidence, fault.job = _evidence(alert), alert.job
+            if (fault.check, fault.xid) == (alert.alert, alert.xid):
+                ledger.save(repair)
+                continue
+            fault.check, fault.xid = alert.alert, alert.xid
+            repair.revision += 1
+            note = rate(ledger, cluster, repair.node, fault)
+            ledger.record(repair, "merged", fault.requested_by, note)
+    reconsider(ledger, cluster, repair)
+
+
+def _take_request(ledger: Ledger, cluster: Cluster, request: RepairRequest, sent_ns: int) -> None:
+    fault = _fault(cluster.name, request, ledger.now)
+    agent = ledger.node(cluster.name, request.node)
+    alert = ledger.alert(cluster.name, request.node, request.alert_id)
+    past_boot = (
+        agent is not None
+        and request.boot_id not in (None, agent.boot_id)
         # Else the request may be the first word from a boot that no heartbeat has told of yet.
-        and (request.boot_id in record.past_boots or sent_ns <= record.sent_ns)
+        and (request.boot_id in agent.past_boots or sent_ns <= agent.sent_ns)
     )
-    if not stale:
+    cleared = alert is not None and alert.resolution == "cleared" and not request.needs_load
+    if not (past_boot or cleared):
         intake.submit(ledger, cluster, request.node, fault)
     elif not ledger.known_request(fault.key)[0]:
-        ledger.remember_request(cluster, request.node, fault, None)
-        note = f"{fault.check} asked for {fault.action} in an earlier boot"
-        ledger.audit(
-            "request.ignored", cluster, fault.requested_by, note, node=request.node, detail=fault
-        )
+        ledger.remember_request(cluster.name, request.node, fault, None)
+        when = "in an earlier boot" if past_boot else "and has cleared"
+        note = f"{fault.title} asked for {fault.action} {when}"
+        actor, node = fault.requested_by, request.node
+        ledger.audit("request.ignored", cluster.name, actor, note, node=node, detail=fault)
+
+
+def _evidence(source: Alert | RepairRequest) -> dict[str, Any]:
+    about = {"xid": source.xid, "pci": source.pci, "device": source.device, "job": source.job}
+    return {
+        **source.evidence,
+        **{key: value for key, value in about.items() if value},
+        "check": source.alert,
+        "summary": source.summary,
+        "description": source.description,
+    }
 
 
 def _fault(cluster: str, request: RepairRequest, now: float) -> Fault:
-    about = {"xid": request.xid, "pci": request.pci, "device": request.device, "job": request.job}
     return Fault(
         key=f"agent {cluster} {request.node} {request.request_id}",
         origin=Origin.AGENT,
@@ -145,13 +212,7 @@ def _fault(cluster: str, request: RepairRequest, now: float) -> Fault:
         check=request.alert,
         xid=request.xid,
         action=request.action,
-        evidence={
-            **request.evidence,
-            **{key: value for key, value in about.items() if value},
-            "check": request.alert,
-            "summary": request.summary,
-            "description": request.description,
-        },
+        evidence=_evidence(request),
         received_at=now,
         alert_id=request.alert_id,
         boot_id=request.boot_id,

@@ -1,5 +1,6 @@
 """Starts and stops an actuator."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -11,12 +12,16 @@ from aiohttp import web
 from gcm_otel.actuator.access import Keyring, generate_tokens
 from gcm_otel.actuator.api.app import application
 from gcm_otel.actuator.config import ActuatorConfig
+from gcm_otel.actuator.engine import IDLE_SURVEY_SECONDS, Engine
 from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Database
-from gcm_otel.config import Address
+from gcm_otel.config import Address, SettingError
 from gcm_otel.errors import InputError, explain
 
 log = logging.getLogger(__name__)
+
+STOP_GRACE = 5.0
+"""How long running steps get to finish, so that a restart seldom leaves a result unknown."""
 
 
 @contextlib.asynccontextmanager
@@ -26,24 +31,57 @@ async def running(config: ActuatorConfig, state_dir: Path) -> AsyncIterator[tupl
         keyring = Keyring(config.tokens or generate_tokens(state_dir / "tokens"))
     except OSError as error:
         raise InputError(f"cannot write generated tokens: {explain(error)}") from None
+    try:
+        tls = config.tls.context() if config.tls else None
+    except SettingError as error:
+        raise InputError(f"{'.'.join(map(str, error.path))}: {error}") from None
+    if tls is None and not config.listen.is_loopback:
+        log.warning("tokens cross the network in the clear: set tls, or put a TLS proxy in front")
     async with contextlib.AsyncExitStack() as stack:
         database = Database(config.database or f"sqlite:///{state_dir / 'actuator.db'}")
         stack.push_async_callback(database.close)
         site = Site(config, database, keyring)
+        stack.push_async_callback(site.close)
         # Bodies are inflated by us, under a limit.
         runner = web.AppRunner(
             application(site), access_log=None, auto_decompress=False, shutdown_timeout=5
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
+        host, port = config.listen.host, config.listen.port
         try:
-            await web.TCPSite(runner, config.listen.host, config.listen.port, backlog=2048).start()
+            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=2048).start()
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else explain(error)
             raise InputError(f"cannot listen on {config.listen}: {cause}") from None
-        url = f"http://{Address(config.listen.host, runner.addresses[0][1])}"
+        url = f"{'https' if tls else 'http'}://{Address(host, runner.addresses[0][1])}"
         log.info("the actuator is listening on %s", url)
-        try:
-            yield site, url
-        finally:
-            site.stopping = True
+        await stack.enter_async_context(_duties(site))
+        yield site, url
+
+
+@contextlib.asynccontextmanager
+async def _duties(site: Site) -> AsyncIterator[None]:
+    """What runs beside the API. Only the leading replica does the leader's part."""
+    engine, leadership = Engine(site), site.leadership
+    leaders_part = [engine.run]
+    tasks = [asyncio.create_task(leadership.while_leading(duty)) for duty in leaders_part]
+    tasks += [asyncio.create_task(_keep_surveyed(site))]
+    lease = asyncio.create_task(leadership.keep())
+    try:
+        yield
+    finally:
+        site.stopping = True
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        await engine.stop(STOP_GRACE)
+        lease.cancel()
+        await leadership.resign()
+
+
+async def _keep_surveyed(site: Site) -> None:
+    """Each replica needs a cluster's size, for the breaker."""
+    while True:
+        await asyncio.gather(*(c.refresh(IDLE_SURVEY_SECONDS) for c in site.clusters.values()))
+        await asyncio.sleep(IDLE_SURVEY_SECONDS)

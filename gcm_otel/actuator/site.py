@@ -1,36 +1,71 @@
 """What every part of a running actuator shares."""
 
-from dataclasses import dataclass
+import asyncio
+import contextlib
+from collections.abc import Callable
 
 from gcm_otel.actuator.access import Keyring
+from gcm_otel.actuator.cluster import Cluster, connect
 from gcm_otel.actuator.config import ActuatorConfig, ClusterConfig, NoScheduler
 from gcm_otel.actuator.errors import Invalid, NotFound
+from gcm_otel.actuator.leadership import Leadership
 from gcm_otel.actuator.store import Database
+from gcm_otel.schedulers.base import Scheduler
 from gcm_otel.schedulers.hostlist import is_node_name
 from gcm_otel.text import unknown
 
-_ANY_CLUSTER = ClusterConfig(scheduler=NoScheduler())
+MAX_UNLISTED_CLUSTERS = 100
+LOOKUP_SECONDS = 3.0
+"""How long a request waits to learn whether its node exists."""
 
 
-@dataclass(slots=True)
 class Site:
-    config: ActuatorConfig
-    database: Database
-    keyring: Keyring
-    stopping: bool = False
+    def __init__(
+        self,
+        config: ActuatorConfig,
+        database: Database,
+        keyring: Keyring,
+        schedulers: Callable[[ClusterConfig], Scheduler] = connect,
+    ) -> None:
+        self.config, self.database, self.keyring = config, database, keyring
+        self.leadership = Leadership(database)
+        self.stopping = False
+        self.clusters: dict[str, Cluster] = {}
+        self._schedulers = schedulers
+        for name, cluster in config.clusters.items():
+            self._add(name, cluster)
 
-    def cluster(self, name: str) -> ClusterConfig:
-        if name in self.config.clusters:
-            return self.config.clusters[name]
-        if not self.config.clusters and is_node_name(name):
-            return _ANY_CLUSTER
-        raise NotFound(unknown("cluster", name[:100], self.config.clusters))
+    def cluster(self, name: str) -> Cluster:
+        """A config that lists no cluster takes any, with no scheduler."""
+        if name not in self.clusters:
+            full = len(self.clusters) >= MAX_UNLISTED_CLUSTERS
+            if self.config.clusters or full or not is_node_name(name):
+                raise NotFound(unknown("cluster", name[:100], self.clusters))
+            self._add(name, ClusterConfig(scheduler=NoScheduler()))
+        return self.clusters[name]
 
-    def check_node(self, cluster: str, node: str) -> None:
-        scheduler = self.cluster(cluster).scheduler
+    async def check_node(self, name: str, node: str) -> None:
+        """While the scheduler cannot say, a node gets the benefit of the doubt: its request is
+        kept, and nothing is done to a node that the scheduler turns out not to have."""
+        cluster = self.cluster(name)
         if not is_node_name(node):
             raise Invalid(
                 f'"{node[:100]}" is not a node name: use letters, digits, dots and dashes'
             )
-        if isinstance(scheduler, NoScheduler) and scheduler.nodes and node not in scheduler.nodes:
-            raise NotFound(f'unknown node "{node}": cluster "{cluster}" has {scheduler.nodes}')
+        if node in cluster.nodes:
+            return
+        settings = cluster.config.scheduler
+        if isinstance(settings, NoScheduler) and settings.nodes is None:
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(LOOKUP_SECONDS):
+                await cluster.refresh(max_age=1.0)
+            if node not in cluster.nodes and cluster.outage is None:
+                raise NotFound(f'unknown node "{node}": cluster "{name}" has no such node')
+
+    async def close(self) -> None:
+        for cluster in self.clusters.values():
+            await cluster.close()
+
+    def _add(self, name: str, config: ClusterConfig) -> None:
+        self.clusters[name] = Cluster(name, config, self._schedulers(config), self.database.clock)

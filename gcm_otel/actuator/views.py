@@ -6,7 +6,8 @@ from typing import Any, Self
 import msgspec
 
 from gcm_otel.actuator.model import AuditEvent, Origin, Repair, State
-from gcm_otel.events import Action
+from gcm_otel.events import Action, Health
+from gcm_otel.schedulers.base import Cordon
 
 
 def moment(seconds: float) -> datetime:
@@ -32,6 +33,11 @@ class FaultView(View, kw_only=True):
     check: str
     xid: int | None
     action: Action
+    asked: Action | None
+    """What it asked for, where the ladder made the action heavier."""
+    ladder: str | None
+    withdrawn: str | None
+    hardware_id: str | None
     evidence: dict[str, Any]
     received_at: datetime
 
@@ -53,6 +59,21 @@ class RepairView(View, kw_only=True):
     approved_by: str | None
     rule: str | None
     evidence: dict[str, Any]
+    """That of the fault that decides the action."""
+    hardware_id: str | None
+    keeps_local_data: bool
+    held_by: str | None
+    """The rail that holds it."""
+    waiting_for: str | None
+    shadow: str | None
+    """In shadow mode, what would have happened."""
+    cordoned: bool
+    """Whether it holds a cordon of ours."""
+    claimable: bool
+    """Whether a subscriber can claim its action now."""
+    jobs: list[str]
+    revision: int
+    """Send it with an approval, to be refused if the repair has changed since."""
     faults: list[FaultView]
     history: list[StepView]
     created_at: datetime
@@ -62,6 +83,57 @@ class RepairView(View, kw_only=True):
 class RepairPage(msgspec.Struct):
     repairs: list[RepairView]
     next: str | None
+
+
+class SwitchView(View, kw_only=True):
+    by: str
+    reason: str
+    at: datetime
+
+
+class ClusterView(View, kw_only=True):
+    name: str
+    mode: str
+    nodes: int
+    paused: SwitchView | None
+    breaker: SwitchView | None
+    """Set while the breaker is open."""
+    outage: str | None
+    """Why the scheduler does not answer."""
+
+
+class SilenceView(View, kw_only=True):
+    id: str
+    cluster: str
+    kind: str
+    nodes: str | None
+    alerts: list[str]
+    reason: str
+    created_by: str
+    starts_at: datetime
+    ends_at: datetime
+
+
+class MachineView(View, kw_only=True):
+    cluster: str
+    hardware_id: str
+    node: str
+    repair_id: str
+    state: str
+    note: str
+    updated_at: datetime
+
+
+class NodeView(View, kw_only=True):
+    cluster: str
+    node: str
+    health: Health
+    """`unknown` once its agent has been silent for `agent_timeout`."""
+    boot_id: str
+    hardware_id: str
+    blind_spots: list[str]
+    agent_version: str
+    seen_at: datetime
 
 
 class EventData(msgspec.Struct, kw_only=True):
@@ -89,7 +161,13 @@ def repair_view(repair: Repair) -> RepairView:
         repair,
         requested_by=repair.lead.requested_by,
         evidence=repair.lead.evidence,
-        faults=[FaultView.of(fault) for fault in repair.faults],
+        approved_by=repair.consent and repair.consent.by,
+        rule=repair.consent and repair.consent.rule,
+        hardware_id=repair.lead.hardware_id,
+        held_by=repair.hold and repair.hold.rail,
+        cordoned=repair.cordon is Cordon.OURS,
+        claimable=repair.state is State.ACTING and repair.acted_at is None,
+        faults=[FaultView.of(fault) for fault in (*repair.faults, *repair.later)],
         history=[StepView.of(step) for step in repair.history],
     )
 

@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from google.rpc.status_pb2 import Status
 
-from gcm_otel.actuator.api import events, ingest, repairs
+from gcm_otel.actuator.api import controls, decisions, events, fleet, ingest, repairs
 from gcm_otel.actuator.api.routing import MAX_BODY_BYTES, Problem, respond
 from gcm_otel.actuator.errors import Refusal
 from gcm_otel.actuator.site import Site
@@ -14,7 +14,7 @@ from gcm_otel.actuator.store import Ledger
 
 log = logging.getLogger(__name__)
 
-ROUTES = [*ingest.ROUTES, *repairs.ROUTES, *events.ROUTES]
+ROUTES = [r for part in (ingest, repairs, decisions, controls, fleet, events) for r in part.ROUTES]
 
 
 def application(site: Site) -> web.Application:

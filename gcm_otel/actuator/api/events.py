@@ -8,11 +8,11 @@ import msgspec
 from aiohttp import web
 
 from gcm_otel.actuator.access import Right
-from gcm_otel.actuator.api.routing import PLACES, Call, Route
+from gcm_otel.actuator.api.routing import PAGING, PLACES, Call, Route, respond
 from gcm_otel.actuator.errors import Conflict, Unavailable
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.actuator.stream import follow
-from gcm_otel.actuator.views import cloud_event
+from gcm_otel.actuator.views import CloudEvent, cloud_event
 
 KEEPALIVE_SECONDS = 15.0
 STALLED_SECONDS = 60.0
@@ -46,5 +46,22 @@ async def stream_events(call: Call) -> web.StreamResponse:
     return response
 
 
+class AuditPage(msgspec.Struct):
+    events: list[CloudEvent]
+    next: str | None
+
+
+async def list_audit(call: Call) -> web.Response:
+    """Page through the audit, oldest first: the same events as the stream's."""
+    where, (after, limit) = call.filters(*PLACES, "repair_id"), call.page()
+    found = await call.site.database.read(lambda ledger: ledger.events(where, after, limit + 1))
+    cursor = str(found[limit - 1].sequence) if len(found) > limit else None
+    return respond(AuditPage([cloud_event(event) for event in found[:limit]], cursor))
+
+
+_AUDIT_QUERY = PAGING | PLACES | {"repair_id": "Only these repairs."}
 _QUERY = PLACES | {"after": "An event id, or `now`; for clients that cannot set the header."}
-ROUTES = [Route("GET", "/v1/events", Right.READ, stream_events, query=_QUERY)]
+ROUTES = [
+    Route("GET", "/v1/events", Right.READ, stream_events, query=_QUERY),
+    Route("GET", "/v1/audit", Right.READ, list_audit, query=_AUDIT_QUERY, returns=AuditPage),
+]

@@ -35,9 +35,9 @@ async def ingest(call: Call) -> web.Response:
     for resource, event in records:
         try:
             if report := read_report(resource, event):
-                call.site.cluster(report.cluster)
+                call.cluster(report.cluster, report.payload.node)
                 if not report.is_from_outside:
-                    call.site.check_node(report.cluster, report.payload.node)
+                    await call.site.check_node(report.cluster, report.payload.node)
                 reports.append(report)
         except Refusal as refusal:
             refusals.append(refusal)
@@ -48,7 +48,7 @@ async def ingest(call: Call) -> web.Response:
         log.warning("refused %d records from %s: %s", reply.rejected, call.caller.name, reply.error)
     if reports:
         reply.outcomes = await call.site.database.write(
-            lambda ledger: take_reports(ledger, reports)
+            lambda ledger: take_reports(ledger, call.site.clusters, reports)
         )
     if REPLY_TYPE in call.request.headers.get("Accept", ""):
         return respond(reply, content_type=REPLY_TYPE)

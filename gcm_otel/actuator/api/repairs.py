@@ -1,56 +1,77 @@
 """`/v1/repairs`."""
 
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 from aiohttp import web
 
 from gcm_otel.actuator import intake
 from gcm_otel.actuator.access import Right
-from gcm_otel.actuator.api.routing import PAGING, PLACES, Call, Route, respond
+from gcm_otel.actuator.api.routing import (
+    PAGING,
+    PLACES,
+    Body,
+    Call,
+    Identifier,
+    Route,
+    Text,
+    respond,
+)
 from gcm_otel.actuator.config import Role
 from gcm_otel.actuator.errors import Invalid, NotFound
-from gcm_otel.actuator.model import Fault, Origin, State
-from gcm_otel.actuator.views import RepairPage, repair_view
+from gcm_otel.actuator.model import Repair, State
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.views import RepairPage, RepairView, repair_view
 from gcm_otel.events import Action
 from gcm_otel.text import unknown
 
-Identifier = Annotated[str, msgspec.Meta(pattern=r"^[!-~]{1,200}(?![\s\S])")]
 
-
-class NewRepair(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+class NewRepair(Body, kw_only=True):
     cluster: str
     node: str
     action: Action
-    detector: Identifier
-    request_id: Identifier
+    detector: Identifier | None = None
+    request_id: Identifier | None = None
+    """With `detector`, the idempotency key. Only an operator may leave the two out."""
     evidence: dict[str, Any] = {}
+    """At least `check` and `summary`; `xid` where there is one."""
+    reason: Text = ""
+    """An operator's own evidence."""
 
 
 async def request_repair(call: Call) -> web.Response:
     """Ask for a repair. 201 if it is new; 200 for a known key, or a merge into the open one."""
     asked = await call.json(NewRepair)
-    by_operator = call.caller.role is Role.OPERATOR
-    check, xid = asked.evidence.get("check"), asked.evidence.get("xid")
-    if xid is not None and type(xid) is not int:
-        raise Invalid("evidence.xid must be a whole number")
-    fault = Fault(
-        key=f"detector {asked.detector} {asked.request_id}",
-        origin=Origin.OPERATOR if by_operator else Origin.EXTERNAL,
-        requested_by=call.caller.name if by_operator else f"external:{asked.detector}",
-        check=check if isinstance(check, str) else "",
-        xid=xid,
-        action=asked.action,
-        evidence=asked.evidence,
-        received_at=call.site.database.clock(),
+    operator = call.caller.name if call.caller.role is Role.OPERATOR else None
+    evidence = asked.evidence
+    if operator and asked.reason:
+        evidence = {
+            "check": "operator",
+            "summary": asked.reason,
+            **evidence,
+            "reason": asked.reason,
+        }
+    fault = intake.outside_fault(
+        asked.action,
+        evidence,
+        call.site.database.clock(),
+        detector=asked.detector,
+        request_id=asked.request_id,
+        operator=operator,
     )
-    intake.check_evidence(fault)
-    call.site.check_node(asked.cluster, asked.node)
+    cluster = call.cluster(asked.cluster, asked.node)
+    await call.site.check_node(asked.cluster, asked.node)
     repair, is_new = await call.site.database.write(
-        lambda ledger: intake.submit(ledger, asked.cluster, asked.node, fault)
+        lambda ledger: intake.submit(ledger, cluster, asked.node, fault)
     )
     assert repair is not None  # Only an agent's request can be from a past boot.
     return respond(repair_view(repair), 201 if is_new else 200)
+
+
+def find_repair(ledger: Ledger, repair_id: str) -> Repair:
+    repair = ledger.repair(repair_id)
+    if repair is None:
+        raise NotFound(f'there is no repair "{repair_id}"')
+    return repair
 
 
 async def list_repairs(call: Call) -> web.Response:
@@ -69,15 +90,15 @@ async def list_repairs(call: Call) -> web.Response:
 async def show_repair(call: Call) -> web.Response:
     """Show one repair."""
     repair_id = call.request.match_info["id"]
-    repair = await call.site.database.read(lambda ledger: ledger.repair(repair_id))
-    if repair is None:
-        raise NotFound(f'there is no repair "{repair_id}"')
+    repair = await call.site.database.read(lambda ledger: find_repair(ledger, repair_id))
     return respond(repair_view(repair))
 
 
 _FILTERS = PLACES | {"state": "Only these states; `open` stands for all but the last three."}
 ROUTES = [
-    Route("POST", "/v1/repairs", Right.REQUEST, request_repair),
-    Route("GET", "/v1/repairs", Right.READ, list_repairs, query=PAGING | _FILTERS),
-    Route("GET", "/v1/repairs/{id}", Right.READ, show_repair),
+    Route("POST", "/v1/repairs", Right.REQUEST, request_repair, body=NewRepair, returns=RepairView),
+    Route(
+        "GET", "/v1/repairs", Right.READ, list_repairs, query=PAGING | _FILTERS, returns=RepairPage
+    ),
+    Route("GET", "/v1/repairs/{id}", Right.READ, show_repair, returns=RepairView),
 ]

@@ -4,12 +4,13 @@ import re
 import zlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from gcm_otel.actuator.access import Right
+from gcm_otel.actuator.access import Right, check_reach
+from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.config import TokenConfig
 from gcm_otel.actuator.errors import Invalid, Malformed, TooLarge, UnsupportedType
 from gcm_otel.actuator.site import Site
@@ -21,6 +22,15 @@ MAX_BODY_BYTES = 4 << 20
 """As sent, and again once decompressed."""
 MAX_JSON_DEPTH = 32
 MAX_PAGE = 1000
+
+
+Identifier = Annotated[str, msgspec.Meta(pattern=r"^[!-~]{1,200}(?![\s\S])")]
+Text = Annotated[str, msgspec.Meta(max_length=2000)]
+Reason = Annotated[str, msgspec.Meta(max_length=2000, pattern=r"\S")]
+
+
+class Body(msgspec.Struct, forbid_unknown_fields=True):
+    """A JSON request."""
 
 
 class Problem(msgspec.Struct):
@@ -75,6 +85,16 @@ class Call:
         except RecursionError:
             raise Malformed(f"JSON may be nested {MAX_JSON_DEPTH} deep at most") from None
 
+    def cluster(self, name: str, node: str | None = None) -> Cluster:
+        """A cluster in which the caller may change this node, or with none, everything."""
+        check_reach(self.caller, name, node)
+        return self.site.cluster(name)
+
+    def clusters(self) -> list[Cluster]:
+        """The clusters that the query names, or all."""
+        names = self.filters("cluster").get("cluster")
+        return [self.site.cluster(name) for name in names or sorted(self.site.clusters)]
+
     def number(self, name: str, default: int, text: str | None = None) -> int:
         """A whole number from the query, unless `text` gives it."""
         text = text or self.request.query.get(name)
@@ -120,6 +140,9 @@ class Route:
     handler: Handler
     query: Mapping[str, str] = field(default_factory=dict)
     """The parameters that it takes, each with its meaning."""
+    body: Any = None
+    returns: Any = None
+    """The types of its JSON body and answer."""
 
     def bind(self, site: Site) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -141,4 +164,5 @@ PAGING = {
     "after": "The `next` of the page before.",
     "limit": f"100 by default, {MAX_PAGE} at most.",
 }
-PLACES = {"cluster": "Only these clusters.", "node": "Only these nodes."}
+CLUSTERS = {"cluster": "Only these clusters."}
+PLACES = CLUSTERS | {"node": "Only these nodes."}

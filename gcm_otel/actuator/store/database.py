@@ -9,6 +9,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ import sqlalchemy
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import Engine
+from sqlalchemy import Engine, StaticPool
 from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError, SQLAlchemyError
 
 from gcm_otel.actuator.errors import Unavailable
@@ -26,16 +27,21 @@ from gcm_otel.errors import InputError
 T = TypeVar("T")
 _Work = Callable[[Ledger], Any]
 
+IN_MEMORY = "sqlite://"
 MAX_WAITING_WRITES = 20_000
 WRITES_PER_COMMIT = 256
 _WRITE_LOCK = 0x67636D  # Any number that no other application takes as its advisory lock.
 
 
 class Database:
-    """Opens the database and brings its tables up to date."""
+    """Opens the database and brings its tables up to date.
+
+    `IN_MEMORY` gives a private one that uses no threads, for simulations on a clock of their own.
+    """
 
     def __init__(self, url: str, clock: Callable[[], float] = time.time) -> None:
         self.clock = clock
+        self._inline = url == IN_MEMORY
         self._waiting: list[tuple[_Work, asyncio.Future[Any]]] = []
         self._committer: asyncio.Task[None] | None = None
         self._writer = ThreadPoolExecutor(1, "database-writer")
@@ -74,7 +80,7 @@ class Database:
             with _outages(), self.transaction(write=False) as ledger:
                 return work(ledger)
 
-        return await asyncio.get_running_loop().run_in_executor(self._readers, run)
+        return await self._on(self._readers, run)
 
     async def write(self, work: Callable[[Ledger], T]) -> T:
         """Returns once the work is on disk. Work that waits together shares one commit.
@@ -96,12 +102,16 @@ class Database:
         self._readers.shutdown()
         self.engine.dispose()
 
+    async def _on(self, threads: ThreadPoolExecutor, call: Callable[[], T]) -> T:
+        if self._inline:
+            return call()
+        return await asyncio.get_running_loop().run_in_executor(threads, call)
+
     async def _commit_waiting(self) -> None:
-        loop = asyncio.get_running_loop()
         while group := self._waiting[:WRITES_PER_COMMIT]:
             del self._waiting[:WRITES_PER_COMMIT]
             works = [work for work, _ in group]
-            outcomes, appended = await loop.run_in_executor(self._writer, self._commit, works)
+            outcomes, appended = await self._on(self._writer, partial(self._commit, works))
             for (_, future), outcome in zip(group, outcomes, strict=True):
                 if not future.done():
                     failed = isinstance(outcome, Exception)
@@ -147,6 +157,9 @@ def _connect(url: str) -> Engine:
                 "options": "-c idle_in_transaction_session_timeout=15s -c statement_timeout=60s",
             },
         )
+    if url == IN_MEMORY:
+        arguments = {"isolation_level": None}
+        return sqlalchemy.create_engine(url, poolclass=StaticPool, connect_args=arguments)
     path = Path(url.removeprefix("sqlite:///"))
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     engine = sqlalchemy.create_engine(

@@ -3,7 +3,7 @@
 A change here needs a migration in `migrations/versions`; a test compares the two.
 """
 
-from sqlalchemy import BigInteger, Column, Double, Index, Integer, MetaData, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text
 
 metadata = MetaData()
 
@@ -20,6 +20,11 @@ repairs = Table(
     Column("state", Text, nullable=False),
     Column("updated_at", Double, nullable=False),
     Column("body", Text, nullable=False),
+    Column("holding", Boolean),
+    Column("external_start", Double),
+    Column("acted_at", Double),
+    Index("repairs_by_holding", "holding", "cluster"),
+    Index("repairs_by_external_start", "cluster", "external_start"),
     Index("repairs_by_node", "cluster", "node", "state"),
     Index("repairs_by_state", "state", "cluster"),
     sqlite_autoincrement=True,
@@ -37,6 +42,7 @@ requests = Table(
     Column("received_at", Double, nullable=False),
     Column("outcome", Text),
     Column("outcome_at", Double),
+    Column("counted", Boolean),
     Index("requests_by_alert", "alert_id"),
     Index("requests_by_repair", "repair_id"),
     Index("requests_by_time", "cluster", "received_at"),
@@ -74,4 +80,27 @@ alerts = Table(
     Column("received_at", Double, nullable=False),
     Column("body", Text, nullable=False),
     Index("alerts_by_state", "state", "cluster"),
+)
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("sequence", Serial, primary_key=True),
+    Column("cluster", Text, nullable=False),
+    Column("node", Text, nullable=False),
+    Column("machine", Text, nullable=False),
+    Column("at", Double, nullable=False),
+    Column("body", Text, nullable=False),
+    Index("runs_by_machine", "cluster", "machine"),
+    Index("runs_by_node", "cluster", "node"),
+)
+
+# Small things that are found by key: switches, silences, machines, the lease, cursors.
+items = Table(
+    "items",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("scope", Text, primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("body", Text, nullable=False),
 )

@@ -1,0 +1,176 @@
+"""The pause switch, the breaker, silences and maintenance windows."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Annotated, Literal
+
+import msgspec
+from aiohttp import web
+
+from gcm_otel.actuator import desk
+from gcm_otel.actuator.access import Right
+from gcm_otel.actuator.api.routing import (
+    CLUSTERS,
+    Body,
+    Call,
+    Identifier,
+    Reason,
+    Route,
+    Text,
+    respond,
+)
+from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.errors import Invalid, NotFound
+from gcm_otel.actuator.model import Silence
+from gcm_otel.actuator.policy import DAY
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.store.items import SILENCES
+from gcm_otel.actuator.views import ClusterView, SilenceView, SwitchView
+from gcm_otel.config import Duration
+from gcm_otel.schedulers.hostlist import Hostlist
+
+MAX_SILENCE = Duration(90 * DAY)
+Moment = Annotated[datetime, msgspec.Meta(tz=True)]
+
+
+class Why(Body):
+    reason: Text = ""
+
+
+class ClusterList(msgspec.Struct):
+    clusters: list[ClusterView]
+
+
+class NewSilence(Body, kw_only=True):
+    cluster: str
+    reason: Reason
+    kind: Literal["silence", "maintenance"] = "silence"
+    nodes: Annotated[str, msgspec.Meta(max_length=100_000)] | None = None
+    """A hostlist. Default: every node."""
+    alerts: list[Identifier] = []
+    """Default: every alert."""
+    starts_at: Moment | None = None
+    """Default: now."""
+    ends_at: Moment | None = None
+    duration: Identifier | None = None
+    """Such as `2h`, in place of `ends_at`."""
+
+
+class SilenceList(msgspec.Struct):
+    silences: list[SilenceView]
+
+
+def cluster_view(ledger: Ledger, cluster: Cluster) -> ClusterView:
+    controls = ledger.controls(cluster.name)
+    return ClusterView.of(
+        cluster,
+        mode=cluster.config.policy.mode,
+        nodes=cluster.size(ledger),
+        paused=controls.paused and SwitchView.of(controls.paused),
+        breaker=controls.breaker and SwitchView.of(controls.breaker),
+    )
+
+
+async def list_clusters(call: Call) -> web.Response:
+    """List the clusters, with their mode, pause switch and breaker."""
+    clusters = call.clusters()
+    views = await call.site.database.read(lambda db: [cluster_view(db, c) for c in clusters])
+    return respond(ClusterList(views))
+
+
+async def _switch(call: Call, flip: Callable[[Ledger, str, str, str], object]) -> web.Response:
+    cluster, why = call.cluster(call.request.match_info["cluster"]), await call.json(Why)
+
+    def work(ledger: Ledger) -> ClusterView:
+        flip(ledger, cluster.name, call.caller.name, why.reason)
+        return cluster_view(ledger, cluster)
+
+    return respond(await call.site.database.write(work))
+
+
+async def pause(call: Call) -> web.Response:
+    """Pause a cluster's repairs. Those that have acted are still validated and rejoin."""
+    return await _switch(call, desk.pause)
+
+
+async def resume(call: Call) -> web.Response:
+    """Let a paused cluster's repairs go on."""
+    return await _switch(call, desk.resume)
+
+
+async def reset_breaker(call: Call) -> web.Response:
+    """Close the breaker. The approved repairs that it held then start, under the other rails."""
+    return await _switch(call, desk.reset_breaker)
+
+
+async def list_silences(call: Call) -> web.Response:
+    """List the silences and maintenance windows that are in force or to come."""
+    names = [cluster.name for cluster in call.clusters()]
+    found = await call.site.database.read(lambda db: [s for n in names for s in db.silences(n)])
+    return respond(SilenceList([SilenceView.of(silence) for silence in found]))
+
+
+def make_silence(asked: NewSilence, by: str, now: float) -> Silence:
+    starts_at = asked.starts_at.timestamp() if asked.starts_at else now
+    if (asked.ends_at is None) == (asked.duration is None):
+        raise Invalid("every silence expires: give either `ends_at` or `duration`")
+    try:
+        if asked.nodes is not None:
+            Hostlist(asked.nodes)
+        length = Duration.parse(asked.duration or "0")
+    except ValueError as error:
+        raise Invalid(str(error)[:300]) from None
+    ends_at = asked.ends_at.timestamp() if asked.ends_at else starts_at + length
+    if ends_at <= max(starts_at, now):
+        raise Invalid("a silence must end after it starts, and in the future")
+    if ends_at - starts_at > MAX_SILENCE or starts_at - now > 365 * DAY:
+        raise Invalid(f"a silence may last {MAX_SILENCE} at most, and must start within a year")
+    return Silence(
+        id=desk.new_silence_id(),
+        cluster=asked.cluster,
+        kind=asked.kind,
+        nodes=asked.nodes,
+        alerts=asked.alerts,
+        reason=asked.reason,
+        created_by=by,
+        starts_at=starts_at,
+        ends_at=ends_at,
+    )
+
+
+async def add_silence(call: Call) -> web.Response:
+    """Hold repairs for a time, now or as a planned maintenance window. Answers 201."""
+    asked = await call.json(NewSilence)
+    call.cluster(asked.cluster)
+    silence = make_silence(asked, call.caller.name, call.site.database.clock())
+    await call.site.database.write(lambda ledger: desk.add_silence(ledger, silence))
+    return respond(SilenceView.of(silence), 201)
+
+
+async def end_silence(call: Call) -> web.Response:
+    """End a silence or a maintenance window early."""
+    silence_id, names = call.request.match_info["id"], list(call.site.clusters)
+
+    def work(ledger: Ledger) -> Silence:
+        for name in names:
+            if silence := ledger.get(SILENCES, name, silence_id):
+                call.cluster(name)
+                desk.end_silence(ledger, silence, call.caller.name)
+                return silence
+        raise NotFound(f'there is no silence "{silence_id}"')
+
+    return respond(SilenceView.of(await call.site.database.write(work)))
+
+
+_ONE = "/v1/clusters/{cluster}"
+_SWITCHES = {"pause": pause, "resume": resume, "breaker/reset": reset_breaker}
+ROUTES = [
+    Route("GET", "/v1/clusters", Right.READ, list_clusters, CLUSTERS, returns=ClusterList),
+    *(
+        Route("POST", f"{_ONE}/{path}", Right.DECIDE, handler, body=Why, returns=ClusterView)
+        for path, handler in _SWITCHES.items()
+    ),
+    Route("GET", "/v1/silences", Right.READ, list_silences, CLUSTERS, returns=SilenceList),
+    Route("POST", "/v1/silences", Right.DECIDE, add_silence, body=NewSilence, returns=SilenceView),
+    Route("DELETE", "/v1/silences/{id}", Right.DECIDE, end_silence, returns=SilenceView),
+]

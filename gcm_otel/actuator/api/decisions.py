@@ -1,0 +1,127 @@
+"""Deciding on a repair, and carrying out its action."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+
+from gcm_otel.actuator import claims, desk
+from gcm_otel.actuator.access import Right
+from gcm_otel.actuator.api.repairs import find_repair
+from gcm_otel.actuator.api.routing import Body, Call, Identifier, Route, Text, respond
+from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.config import Role
+from gcm_otel.actuator.errors import Conflict, Invalid, Unavailable
+from gcm_otel.actuator.model import Repair
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.views import RepairView, moment, repair_view
+from gcm_otel.errors import ComponentError
+from gcm_otel.events import Action
+
+
+class Dismissal(Body, kw_only=True):
+    reason: Text = ""
+    revision: int | None = None
+    """The repair's revision as you saw it."""
+
+
+class Approval(Dismissal, kw_only=True):
+    action: Action | None = None
+    """Another action than the recommended one."""
+
+
+class ClaimRequest(Body, kw_only=True):
+    lease_seconds: Annotated[float, msgspec.Meta(ge=1, le=86400)] = 300
+    claim: Identifier | None = None
+    """The claim that you hold, to renew its lease."""
+
+
+class Claim(msgspec.Struct):
+    claim: str
+    lease_until: datetime
+    repair: RepairView
+
+
+class Result(Body, kw_only=True):
+    ok: bool
+    claim: Identifier | None = None
+    """Only an operator may leave it out."""
+    message: Text = ""
+    hardware_id: Identifier | None = None
+    """After a migration, the node's new machine."""
+
+
+async def _change(
+    call: Call, change: Callable[[Ledger, Cluster, Repair], object], revision: int | None = None
+) -> Repair:
+    def work(ledger: Ledger) -> Repair:
+        repair = find_repair(ledger, call.request.match_info["id"])
+        cluster = call.cluster(repair.cluster, repair.node)
+        if revision not in (None, repair.revision):
+            last = repair.history[-1].note
+            raise Conflict(f"{repair.id} has changed since you looked, so look again: {last}")
+        change(ledger, cluster, repair)
+        return repair
+
+    return await call.site.database.write(work)
+
+
+async def approve(call: Call) -> web.Response:
+    """Approve a recommended repair, with its action or another."""
+    asked, by = await call.json(Approval), call.caller.name
+    repair = await _change(
+        call, lambda *at: desk.approve(*at, by, asked.action, asked.reason), asked.revision
+    )
+    return respond(repair_view(repair))
+
+
+async def dismiss(call: Call) -> web.Response:
+    """Dismiss a repair that has not acted, or one that has failed. Our cordon is lifted."""
+    asked, by = await call.json(Dismissal), call.caller.name
+    repair = await _change(call, lambda *at: desk.dismiss(*at, by, asked.reason), asked.revision)
+    return respond(repair_view(repair))
+
+
+async def claim(call: Call) -> web.Response:
+    """Claim a repair's action under a lease, or renew the lease. Only one claim ever succeeds."""
+    asked, by = await call.json(ClaimRequest), call.caller.name
+    if token := asked.claim:
+        repair = await _change(
+            call, lambda ledger, _, repair: claims.renew(ledger, repair, token, asked.lease_seconds)
+        )
+    else:
+        repair_id = call.request.match_info["id"]
+        found = await call.site.database.read(lambda ledger: find_repair(ledger, repair_id))
+        try:
+            seen = await call.cluster(found.cluster, found.node).scheduler.inspect(found.node)
+        except ComponentError as error:
+            raise Unavailable(f"the scheduler cannot confirm the node: {error}") from None
+        repair = await _change(call, lambda *at: claims.claim(*at, by, asked.lease_seconds, seen))
+    attempt = repair.attempt
+    assert attempt and attempt.claim and attempt.lease_until
+    return respond(Claim(attempt.claim, moment(attempt.lease_until), repair_view(repair)))
+
+
+async def report_result(call: Call) -> web.Response:
+    """Report how a claimed action went, or as an operator, one that was done by hand."""
+    told, by = await call.json(Result), call.caller.name
+    if told.claim is None and call.caller.role is not Role.OPERATOR:
+        raise Invalid("send the `claim` that you were given")
+    repair = await _change(
+        call,
+        lambda ledger, _, repair: claims.report(
+            ledger, repair, by, told.claim, told.ok, told.message, told.hardware_id
+        ),
+    )
+    return respond(repair_view(repair))
+
+
+_PATH = "/v1/repairs/{id}"
+ROUTES = [
+    Route("POST", f"{_PATH}/approve", Right.DECIDE, approve, body=Approval, returns=RepairView),
+    Route("POST", f"{_PATH}/dismiss", Right.DECIDE, dismiss, body=Dismissal, returns=RepairView),
+    Route("POST", f"{_PATH}/claim", Right.EXECUTE, claim, body=ClaimRequest, returns=Claim),
+    Route("POST", f"{_PATH}/result", Right.EXECUTE, report_result, body=Result, returns=RepairView),
+]

@@ -1,0 +1,71 @@
+"""A cluster while the actuator runs: its config, its scheduler, and what that last said."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable
+
+from gcm_otel.actuator.config import ClusterConfig, NoScheduler
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.errors import explain
+from gcm_otel.schedulers.base import Presence, Scheduler, Unscheduled
+
+log = logging.getLogger(__name__)
+
+SURVEY_TIMEOUT = 120.0
+
+
+def connect(config: ClusterConfig) -> Scheduler:
+    """The scheduler's client. It is not contacted yet."""
+    settings = config.scheduler
+    if isinstance(settings, NoScheduler):
+        return Unscheduled(settings.nodes.names if settings.nodes else ())
+    raise NotImplementedError
+
+
+class Cluster:
+    def __init__(
+        self, name: str, config: ClusterConfig, scheduler: Scheduler, clock: Callable[[], float]
+    ) -> None:
+        self.name, self.config, self.scheduler = name, config, scheduler
+        self.nodes: dict[str, Presence] = {}
+        """The last survey that succeeded; empty if the nodes are not known."""
+        self.surveyed_at = -math.inf
+        """When that survey began."""
+        self.outage: str | None = None
+        """Why the last survey failed."""
+        self._clock = clock
+        self._tried_at = -math.inf
+        self._survey: asyncio.Task[None] | None = None
+
+    def size(self, ledger: Ledger) -> int:
+        """What shares are of. Where nothing lists the nodes, those whose agents have reported."""
+        return len(self.nodes) or ledger.count_nodes(self.name)
+
+    async def refresh(self, max_age: float) -> None:
+        """Survey the nodes, unless that was tried lately. Callers share one survey."""
+        running = self._survey is not None and not self._survey.done()
+        if not running and not 0 <= self._clock() - self._tried_at < max_age:
+            self._survey = asyncio.create_task(self._take_survey())
+        if self._survey is not None:
+            await asyncio.shield(self._survey)
+
+    async def close(self) -> None:
+        if self._survey is not None:
+            self._survey.cancel()
+        await self.scheduler.close()
+
+    async def _take_survey(self) -> None:
+        began = self._clock()
+        try:
+            async with asyncio.timeout(SURVEY_TIMEOUT):
+                self.nodes = await self.scheduler.survey()
+        except Exception as error:
+            if self.outage != explain(error):
+                log.warning("%s: repairs are paused: %s", self.name, explain(error))
+            self.outage = explain(error)
+        else:
+            if self.outage:
+                log.info("%s: the scheduler answers again", self.name)
+            self.surveyed_at, self.outage = began, None
+        self._tried_at = self._clock()

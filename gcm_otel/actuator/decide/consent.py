@@ -1,0 +1,60 @@
+"""Whose word a repair needs, and whether the word that it has still covers it."""
+
+from typing import TypeVar
+
+from gcm_otel.actuator.config import ClusterConfig
+from gcm_otel.actuator.methods import ByPerson
+from gcm_otel.actuator.model import Consent, Fault, Origin, Repair
+from gcm_otel.actuator.policy import Approval, Mode
+from gcm_otel.events import Action
+
+T = TypeVar("T")
+POLICY = "policy"
+
+
+def by_checklist(repair: Repair, cluster: ClusterConfig, now: float) -> Consent | str:
+    """The checklist's consent, which must cover every fault, or else why a person is needed."""
+    action = repair.lead.action
+    if repair.needs_person:
+        return repair.needs_person
+    for fault in repair.live:
+        if fault.exhausted and fault.ladder:
+            return fault.ladder
+    if isinstance(cluster.method(action), ByPerson):
+        return f"the site has configured no way to {action}, so a person must do it"
+    if cluster.policy.mode is Mode.APPROVE:
+        return "the policy is to approve before each repair"
+    rules = {}
+    for fault in repair.live:
+        line = next((a for a in cluster.policy.auto_approve if _fits(a, fault, action)), None)
+        if line is None:
+            return f"the checklist does not allow {fault.action} for {fault.title}"
+        rules[f"auto_approve: {line}"] = None
+    return Consent(by=POLICY, rule="; ".join(rules), action=action, needed=action, at=now)
+
+
+def lapse(repair: Repair, consent: Consent) -> str | None:
+    """Why a person's consent no longer holds. It covers any fault that needs no more."""
+    needed = repair.lead.action
+    if needed.weight > max(consent.action.weight, consent.needed.weight):
+        return f"{repair.lead.title} needs {needed}, and {consent.by} approved {consent.action}"
+    for fault in repair.live:
+        if fault.received_at > consent.at and fault.action.weight > consent.action.weight:
+            return f"{fault.title} came after {consent.by} chose {consent.action}"
+    if needed.weight < consent.needed.weight and consent.action is consent.needed:
+        return f"the fault that needed {consent.action} is gone"
+    return None
+
+
+def _fits(line: Approval, fault: Fault, action: Action) -> bool:
+    return (
+        fault.origin is not Origin.OPERATOR
+        and line.action in (fault.action, action)
+        and _allows(line.alert, fault.check)
+        and _allows(line.xid, fault.xid)
+        and any(_allows(line.requested_by, who) for who in (fault.origin, fault.requested_by))
+    )
+
+
+def _allows(wanted: list[T] | T | None, value: object) -> bool:
+    return wanted is None or value in (wanted if isinstance(wanted, list) else [wanted])

@@ -1,0 +1,38 @@
+"""The ladder: a fault that returns after the same action gets a heavier one."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from gcm_otel.actuator.model import Fault, Origin, Run
+from gcm_otel.actuator.policy import Ladder
+from gcm_otel.events import Action
+
+RUNGS = (Action.REBOOT, Action.REPROVISION, Action.MIGRATE)
+
+
+def climb(fault: Fault, machine: str, runs: Iterable[Run], ladder: Ladder) -> None:
+    """Set the fault's action from the runs in the window, on its machine or its node.
+
+    A new machine starts with a clean record. Migrations count for the node too, though: a fault
+    that follows it from machine to machine is not the machine's, and the ladder must end.
+    """
+    asked = fault.asked or fault.action
+    if fault.origin is Origin.OPERATOR or asked not in RUNGS:
+        return
+    alike = [run for run in runs if (run.alert, run.xid) == (fault.check, fault.xid)]
+    here = Counter(run.action for run in alike if run.machine == machine)
+    spent = [rung for rung in RUNGS[:-1] if here[rung] >= ladder.runs]
+    action = RUNGS[max([RUNGS.index(asked), *(RUNGS.index(rung) + 1 for rung in spent)])]
+    fault.action, fault.asked, fault.ladder = action, None, None
+    if action is not asked:
+        fault.asked = asked
+        fault.ladder = _tried(fault, spent[-1], here[spent[-1]], ladder) + f", so next is {action}"
+    migrations = sum(run.action is Action.MIGRATE for run in alike)
+    fault.exhausted = action is Action.MIGRATE and migrations >= ladder.runs
+    if fault.exhausted:
+        fault.ladder = _tried(fault, action, migrations, ladder) + ", and no rung is left"
+
+
+def _tried(fault: Fault, action: Action, times: int, ladder: Ladder) -> str:
+    often = {1: "once", 2: "twice"}.get(times, f"{times} times")
+    return f"{fault.title} is back after {action} ran {often} within {ladder.window}"

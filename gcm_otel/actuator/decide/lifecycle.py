@@ -1,0 +1,153 @@
+"""The next step of a repair that is under way. When in doubt it does nothing, or tells a person.
+
+A step may note what it has learnt on the repair. Its state changes only by the move returned.
+"""
+
+from collections.abc import Callable
+
+from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Move, Wait, fail, listed
+from gcm_otel.actuator.decide.recovery import acted, rejoining, validating
+from gcm_otel.actuator.methods import ByPerson, BySubscriber
+from gcm_otel.actuator.model import Attempt, Repair, State
+from gcm_otel.schedulers.base import Cordon, NodeState
+
+MAX_JOBS_KEPT = 100
+
+
+def step(repair: Repair, facts: Facts) -> Move:
+    if repair.state is State.VALIDATING:
+        return validating(repair, facts)
+    if repair.state is State.REJOINING:
+        return rejoining(repair, facts)
+    if repair.attempt and repair.acted_at is not None:
+        return acted(repair, repair.attempt, facts)
+    if facts.seen is None:
+        return fail("the scheduler has no such node")
+    repair.jobs = list(dict.fromkeys([*repair.jobs, *facts.seen.jobs]))[:MAX_JOBS_KEPT]
+    if repair.state is not State.CORDONING and (lost := _lost(repair, facts.seen)):
+        return lost
+    return _STEPS[repair.state](repair, facts, facts.seen)
+
+
+def _lost(repair: Repair, seen: NodeState) -> Go | None:
+    was, repair.cordon = repair.cordon, seen.cordon
+    if seen.cordon is Cordon.NONE:
+        return fail("someone else put the node back in service, so nothing was done to it")
+    if was is Cordon.OURS and seen.cordon is Cordon.FOREIGN:
+        return fail(f"someone else took the node over, so nothing was done to it: {seen.reason}")
+    return None
+
+
+def _overdue(repair: Repair, facts: Facts) -> bool:
+    return facts.now - repair.since > facts.cluster.policy.step_timeout
+
+
+def _cordoning(repair: Repair, facts: Facts, seen: NodeState) -> Move:
+    if seen.cordon is not Cordon.NONE:
+        repair.cordon = seen.cordon
+        if seen.cordon is Cordon.OURS:
+            return Go(State.WAITING, "the node takes no new work")
+        return Go(State.WAITING, f"someone else cordoned the node, and it stays so: {seen.reason}")
+    if facts.stop:
+        return facts.stop
+    tried = facts.outcome_of(Effect.CORDON)
+    if tried and _overdue(repair, facts):
+        return fail(f"the node could not be cordoned: {tried.message or 'it had no effect'}")
+    repair.cordon = Cordon.OURS
+    if tried:
+        return Wait(f"the cordon to take: {tried.message or 'it has had no effect yet'}")
+    return Wait(repair.waiting_for or "the cordon to take", Effect.CORDON)
+
+
+def _waiting(repair: Repair, facts: Facts, seen: NodeState) -> Move:
+    patience = facts.cluster.policy.wait_for_idle
+    if seen.jobs and patience.do_not_interrupt:
+        return Wait(f"the end of {listed(seen.jobs)}, however long that takes")
+    if seen.jobs and facts.now < (repair.started_at or repair.since) + patience.max:
+        return Wait(f"the end of {listed(seen.jobs)}, for {patience.max} at most")
+    if facts.stop:
+        return facts.stop
+    if seen.jobs:
+        return Go(State.DRAINING, f"{listed(seen.jobs)} still ran after {patience.max}")
+    return Go(State.DRAINING, "the node is idle")
+
+
+def _draining(repair: Repair, facts: Facts, seen: NodeState) -> Move:
+    if facts.stop:
+        return Go(State.WAITING, facts.stop.reason)
+    if seen.jobs and facts.cluster.policy.wait_for_idle.do_not_interrupt:
+        return Go(State.WAITING, f"{listed(seen.jobs)} must not be interrupted")
+    timeout = facts.cluster.policy.step_timeout
+    if doubt := _doubt(repair, facts, seen):
+        return fail(f"waited {timeout} for {doubt}") if _overdue(repair, facts) else Wait(doubt)
+    if seen.occupants:
+        tried = facts.outcome_of(Effect.DRAIN)
+        if tried is None:
+            return Wait(repair.waiting_for or "the node to empty", Effect.DRAIN)
+        blockers = tried.message or f"{listed(seen.occupants)} has yet to leave"
+        if _overdue(repair, facts):
+            return fail(f"the node was not empty after {timeout}; nothing was forced: {blockers}")
+        return Wait(f"the node to empty: {blockers}")
+    return _begin(repair, facts, seen)
+
+
+def _doubt(repair: Repair, facts: Facts, seen: NodeState) -> str | None:
+    """What must be known before the node is disturbed. Unknown means no."""
+    if seen.rebooting:
+        return "the end of a reboot that someone else asked for"
+    agent, consent = facts.agent, repair.consent
+    for fault in repair.live:
+        if fault.boot_id is None:
+            return None  # One fault that is sure to stand is reason enough.
+        if facts.live_agent:
+            same_boot = facts.live_agent.boot_id == fault.boot_id
+        elif seen.boot_id:
+            same_boot = seen.boot_id == fault.boot_id
+        elif seen.booted_at:
+            same_boot = seen.booted_at < fault.received_at
+        else:  # Only a person who approved it when the agent had fallen silent can vouch.
+            heard = agent.seen_at if agent else fault.received_at
+            silent_at = heard + facts.cluster.policy.agent_timeout
+            same_boot = consent is not None and consent.rule is None and consent.at > silent_at
+        if same_boot:
+            return None
+    return "word that the node is still in the boot that had the fault"
+
+
+def _begin(repair: Repair, facts: Facts, seen: NodeState) -> Go:
+    method = facts.cluster.method(repair.action)
+    agent = facts.live_agent
+    repair.attempt = Attempt(
+        method=str(method.__struct_config__.tag),
+        started_at=None if isinstance(method, BySubscriber) else facts.now,
+        machine=repair.lead.hardware_id or repair.node,
+        boot_id=agent.boot_id if agent else repair.lead.boot_id,
+        scheduler_boot=seen.boot,
+    )
+    if isinstance(method, BySubscriber):
+        return Go(State.ACTING, f"the node is empty; a subscriber may claim the {repair.action}")
+    if isinstance(method, ByPerson):
+        return Go(State.ACTING, f"the node is empty; a person must {repair.action} it")
+    note = f"the node is empty; {repair.action} by {repair.attempt.method}"
+    return Go(State.ACTING, note, Effect.ACT)
+
+
+def _on_offer(repair: Repair, facts: Facts, seen: NodeState) -> Move:
+    """No subscriber has claimed the action, so all that was checked must still hold."""
+    changed = facts.stop.reason if facts.stop else _doubt(repair, facts, seen)
+    if changed or seen.occupants:
+        repair.attempt = None
+        return Go(State.WAITING, f"the offer is withdrawn: {changed or 'the node is not empty'}")
+    timeout = facts.cluster.method(repair.action).timeout
+    if facts.now - repair.since > timeout:
+        repair.attempt = None
+        return fail(f"no subscriber claimed the {repair.action} within {timeout}")
+    return Wait("a subscriber's claim")
+
+
+_STEPS: dict[State, Callable[[Repair, Facts, NodeState], Move]] = {
+    State.CORDONING: _cordoning,
+    State.WAITING: _waiting,
+    State.DRAINING: _draining,
+    State.ACTING: _on_offer,
+}

@@ -1,0 +1,76 @@
+"""What a step of the lifecycle is given, and what it answers."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+from gcm_otel.actuator.config import ClusterConfig
+from gcm_otel.actuator.model import Hold, NodeRecord, State
+from gcm_otel.schedulers.base import NodeState
+
+
+class Effect(StrEnum):
+    CORDON = "cordon"
+    DRAIN = "drain"
+    ACT = "act"
+    CHECK = "check"
+    RELEASE = "release"
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How the effect that was just carried out went."""
+
+    repair_id: str
+    effect: Effect
+    result: Literal["ok", "failed", "unknown"]
+    message: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    now: float
+    cluster: ClusterConfig
+    seen: NodeState | None
+    """What the scheduler says now; None if it has no such node."""
+    agent: NodeRecord | None = None
+    stop: Hold | None = None
+    outcome: Outcome | None = None
+    objection: str | None = None
+    """What the database holds against the node's return."""
+
+    @property
+    def live_agent(self) -> NodeRecord | None:
+        agent = self.agent
+        fresh = agent and self.now - agent.seen_at <= self.cluster.policy.agent_timeout
+        return agent if fresh else None
+
+    def outcome_of(self, effect: Effect) -> Outcome | None:
+        return self.outcome if self.outcome and self.outcome.effect is effect else None
+
+
+@dataclass(frozen=True, slots=True)
+class Go:
+    state: State
+    note: str
+    effect: Effect | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Stay, for this reason. The effect is carried out once that is stored."""
+
+    reason: str
+    effect: Effect | None = None
+
+
+Move = Go | Wait | Hold
+
+
+def fail(note: str) -> Go:
+    return Go(State.FAILED, note)
+
+
+def listed(names: tuple[str, ...] | list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

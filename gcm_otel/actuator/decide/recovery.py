@@ -1,0 +1,144 @@
+"""The steps after an action has begun: did it happen, is the node well, and may it return."""
+
+from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Move, Wait, fail, listed
+from gcm_otel.actuator.methods import ValidateByAgent
+from gcm_otel.actuator.model import Attempt, NodeRecord, Repair, State
+from gcm_otel.events import Action, Health
+from gcm_otel.schedulers.base import Cordon
+
+
+def acted(repair: Repair, attempt: Attempt, facts: Facts) -> Move:
+    """The action has begun, and whatever happens it is never begun again."""
+    action, method = repair.action, facts.cluster.method(repair.action)
+    overdue = facts.now - (attempt.ended_at or attempt.started_at or 0) > method.timeout
+    rebooted = _rebooted(attempt, facts)
+    if facts.agent and _on_new_boot(facts.agent, attempt):
+        attempt.new_machine = attempt.new_machine or facts.agent.hardware_id
+    if attempt.result == "failed":
+        return fail(f"the {action} failed: {attempt.message}")
+    if attempt.result == "ok":
+        if action is Action.REMOVE:
+            return Go(State.DONE, "the node is removed, and stays cordoned")
+        if rebooted:
+            return Go(State.VALIDATING, f"the {action} is done, and the node has booted")
+        if not (method.new_boot and _must_see_boot(attempt, facts)):
+            return Go(State.VALIDATING, f"the {action} is done")
+        if overdue:
+            return fail(f"the node did not boot within {method.timeout} of the {action}")
+        return Wait("the node to boot")
+    if attempt.method == "person":
+        return Wait(f"a person to {action} the node and report the result")
+    if attempt.result is None and facts.now < (attempt.lease_until or 0) and not overdue:
+        return Wait(f"{attempt.executor} to report the result")
+    return _unknown(repair, attempt, facts, rebooted, overdue)
+
+
+def _unknown(repair: Repair, attempt: Attempt, facts: Facts, rebooted: bool, overdue: bool) -> Move:
+    """Whoever ran the action has died, or timed out, before it could tell."""
+    action = repair.action
+    cause = attempt.message or f"{attempt.executor or 'the actuator'} stopped before it could tell"
+    moved = attempt.new_machine not in (None, attempt.machine)
+    if moved if action is Action.MIGRATE else rebooted and action is not Action.REMOVE:
+        attempt.result = "ok"
+        return Go(State.VALIDATING, f"{cause}, but the node's new boot shows that the {action} ran")
+    can_tell = action is not Action.REMOVE and facts.cluster.method(action).new_boot
+    if can_tell and not overdue and (attempt.boot_id or attempt.method == "scheduler"):
+        return Wait(f"a new boot, to show whether the {action} ran: {cause}")
+    return fail(f"it is unknown whether the {action} ran, and it is not tried again: {cause}")
+
+
+def _rebooted(attempt: Attempt, facts: Facts) -> bool:
+    seen = facts.seen
+    if seen and not seen.rebooting and seen.boot and attempt.scheduler_boot:
+        return seen.boot != attempt.scheduler_boot or _on_new_boot(facts.agent, attempt)
+    return _on_new_boot(facts.agent, attempt)
+
+
+def _on_new_boot(agent: NodeRecord | None, attempt: Attempt | None) -> bool:
+    if agent is None or attempt is None or attempt.started_at is None:
+        return False
+    return agent.boot_id != attempt.boot_id and agent.boot_seen_at >= attempt.started_at
+
+
+def _must_see_boot(attempt: Attempt, facts: Facts) -> bool:
+    """A command can return before the node goes down, and health read then would be the old
+    boot's. Only on a node with no agent is the site's own check left to see to that."""
+    by_agent = isinstance(facts.cluster.validate, ValidateByAgent)
+    return by_agent or attempt.boot_id is not None or attempt.method == "scheduler"
+
+
+def validating(repair: Repair, facts: Facts) -> Move:
+    if repair.later:
+        return _relapse(repair)
+    validation, seen = facts.cluster.validate, facts.seen
+    lacking = facts.objection
+    if seen is None or not seen.responsive or seen.rebooting:
+        lacking = "the scheduler to see the node up"
+    elif isinstance(validation, ValidateByAgent):
+        if unproven := _unproven(repair):
+            return fail(
+                f"{listed(unproven)} shows only under load, so the agent cannot validate the "
+                "node: test it, or configure a validation command"
+            )
+        lacking = lacking or _agent_doubt(repair, validation, facts)
+        if lacking is None:
+            return Go(State.REJOINING, "the agent has since reported the node healthy")
+    elif lacking is None:
+        checked = facts.outcome_of(Effect.CHECK)
+        if checked is None:
+            return Wait(repair.waiting_for or "the validation command", Effect.CHECK)
+        if checked.result == "ok":
+            return Go(State.REJOINING, "the node passed the validation command")
+        if checked.result == "failed":
+            return fail(f"the node failed validation: {checked.message}")
+        lacking = f"the validation command to tell: {checked.message}"
+    if facts.now - repair.since > validation.timeout:
+        return fail(f"the node failed validation: waited {validation.timeout} for {lacking}")
+    return Wait(lacking)
+
+
+def _unproven(repair: Repair) -> list[str]:
+    """Faults that an idle node hides. They stay behind only if it has left their machine."""
+    attempt = repair.attempt
+    if attempt and repair.action is Action.MIGRATE:
+        stayed = attempt.new_machine == attempt.machine != repair.node
+        if not stayed:
+            return []
+    return [fault.title for fault in repair.faults if fault.needs_load]
+
+
+def _agent_doubt(repair: Repair, validation: ValidateByAgent, facts: Facts) -> str | None:
+    agent = facts.live_agent
+    if agent is None or not (agent.seen_at >= repair.since or _on_new_boot(agent, repair.attempt)):
+        return "a fresh heartbeat"
+    if agent.health is not Health.HEALTHY:
+        why = f": {listed(agent.blind_spots, 2)}" if agent.blind_spots else ""
+        return f"the agent to say healthy, where it says {agent.health}{why}"
+    if agent.seen_at - (agent.healthy_since or agent.seen_at) < validation.settle:
+        return f"the node to stay healthy for {validation.settle}"
+    return None
+
+
+def rejoining(repair: Repair, facts: Facts) -> Move:
+    end = State.DONE if repair.attempt else State.DISMISSED
+    released = facts.outcome_of(Effect.RELEASE)
+    seen = facts.seen.cordon if facts.seen else Cordon.NONE
+    if seen is Cordon.FOREIGN:
+        repair.cordon = seen
+    if released and released.result == "ok":
+        if seen is Cordon.FOREIGN:
+            return Go(end, "the node is well, and stays under the cordon that someone else made")
+        repair.cordon = Cordon.NONE
+        return Go(end, "the node is back in service")
+    if repair.later:
+        return _relapse(repair)
+    if released is None:
+        return Wait(repair.waiting_for or "the cordon to be lifted", Effect.RELEASE)
+    if facts.now - repair.since > facts.cluster.policy.step_timeout:
+        return fail(f"the node is well, but its cordon could not be lifted: {released.message}")
+    return Wait(f"the cordon to be lifted: {released.message}")
+
+
+def _relapse(repair: Repair) -> Go:
+    titles = list(dict.fromkeys(fault.title for fault in repair.later))
+    return fail(f"the node failed validation: it has since raised {listed(titles)}")

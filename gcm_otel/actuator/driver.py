@@ -1,0 +1,122 @@
+"""Takes a node's repair as far as it can go in one transaction, and names the effect that is due.
+
+The effect is carried out only after the commit, so intent is always stored first.
+"""
+
+from typing import NamedTuple
+
+import msgspec
+
+from gcm_otel.actuator import transitions
+from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.decide import lifecycle, rails
+from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Outcome, Wait
+from gcm_otel.actuator.model import Hold, Repair, State
+from gcm_otel.actuator.planner import SHADOW
+from gcm_otel.actuator.policy import Mode
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.store.items import MACHINES
+from gcm_otel.schedulers.base import Cordon, NodeState
+
+MAX_SIGHT_AGE = 10.0
+
+
+class Sight(NamedTuple):
+    """What the scheduler said of a node, or why it said nothing."""
+
+    at: float
+    state: NodeState | None = None
+    outage: str | None = None
+
+
+class Due(NamedTuple):
+    repair: Repair
+    effect: Effect
+
+
+def advance(
+    ledger: Ledger, cluster: Cluster, node: str, sight: Sight, outcome: Outcome | None
+) -> Due | None:
+    if not sight.outage and ledger.now - sight.at > MAX_SIGHT_AGE:
+        return None  # The database kept us waiting, and the node may have changed meanwhile.
+    frozen = Hold("scheduler", sight.outage) if sight.outage else None
+    if cluster.config.policy.mode is Mode.SHADOW:
+        frozen = SHADOW
+    for repair in ledger.current_repairs(cluster.name, node):
+        own = outcome if outcome and outcome.repair_id == repair.id else None
+        if repair.release_due and not frozen:
+            if own is None or own.effect is not Effect.RELEASE:
+                return Due(repair, Effect.RELEASE)
+            _released(ledger, repair, own)
+        transitions.reconsider(ledger, cluster, repair)
+        if repair.state.is_under_way and frozen:
+            transitions.hold(ledger, cluster, repair, frozen, frozen.rail in rails.OPEN_ENDED)
+        elif repair.state.is_under_way:
+            return _steps(ledger, cluster, repair, sight, own)
+    return None
+
+
+def settle_action(ledger: Ledger, outcome: Outcome) -> None:
+    """Store how an action went. Any replica may, since only the one that ran it knows."""
+    repair = ledger.repair(outcome.repair_id)
+    if repair is None or repair.attempt is None or repair.attempt.result is not None:
+        return
+    attempt = repair.attempt
+    attempt.result, attempt.message, attempt.ended_at = outcome.result, outcome.message, ledger.now
+    note = f"{repair.action} by {attempt.method}: {outcome.result}"
+    note += f": {outcome.message}" if outcome.message else ""
+    ledger.record(repair, "acted", transitions.ACTUATOR, note)
+
+
+def _steps(
+    ledger: Ledger, cluster: Cluster, repair: Repair, sight: Sight, outcome: Outcome | None
+) -> Due | None:
+    stop = rails.stop(
+        repair, ledger.controls(cluster.name), ledger.silences(cluster.name), ledger.now
+    )
+    agent = ledger.node(cluster.name, repair.node)
+    while repair.state.is_under_way:
+        objection = _objection(ledger, repair) if repair.state is State.VALIDATING else None
+        facts = Facts(ledger.now, cluster.config, sight.state, agent, stop, outcome, objection)
+        stored = msgspec.json.encode(repair)
+        move = lifecycle.step(repair, facts)
+        if isinstance(move, Go):
+            transitions.enter(ledger, cluster, repair, move.state, move.note)
+            outcome = None
+            if move.effect is None:
+                continue
+        elif isinstance(move, Wait):
+            repair.waiting_for, repair.hold, repair.held_since = move.reason, None, None
+            if msgspec.json.encode(repair) != stored:
+                ledger.save(repair)
+        else:
+            if msgspec.json.encode(repair) != stored:
+                ledger.save(repair)
+            transitions.hold(ledger, cluster, repair, move, move.rail in rails.OPEN_ENDED)
+            return None
+        return Due(repair, move.effect) if move.effect else None
+    return None
+
+
+def _released(ledger: Ledger, repair: Repair, outcome: Outcome) -> None:
+    if outcome.result == "ok":
+        repair.cordon, repair.release_due, repair.waiting_for = Cordon.NONE, False, None
+        ledger.record(repair, "released", transitions.ACTUATOR, "its cordon is lifted")
+    elif repair.waiting_for != (reason := f"the cordon to be lifted: {outcome.message}"):
+        repair.waiting_for = reason
+        ledger.save(repair)
+
+
+def _objection(ledger: Ledger, repair: Repair) -> str | None:
+    """What speaks against the node beyond its own agent's word."""
+    agent = ledger.node(repair.cluster, repair.node)
+    machine = agent and ledger.get(MACHINES, repair.cluster, agent.hardware_id)
+    if machine and machine.state == "awaiting_revalidation":
+        return f"the node to leave {machine.hardware_id}, which awaits re-validation"
+    where = {"cluster": [repair.cluster], "node": [repair.node], "state": ["open"]}
+    repaired = {fault.alert_id for fault in repair.faults}
+    for alert in ledger.alerts(where):
+        # Another machine's agent, such as the hypervisor's, must look again too.
+        if alert.id in repaired and alert.boot_id is None:
+            return f"{alert.alert}, which another machine's agent raised, to resolve"
+    return None

@@ -1,0 +1,93 @@
+"""Does to a node what a stored step has decided. The only code that changes one."""
+
+import asyncio
+
+import msgspec
+
+from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.decide.moves import Effect, Outcome, listed
+from gcm_otel.actuator.methods import ByCommand, ValidateByCommand, fill_command
+from gcm_otel.actuator.model import Repair
+from gcm_otel.actuator.views import repair_view
+from gcm_otel.command import Finished, ProgramMissing, run_program
+from gcm_otel.errors import ComponentError, explain
+from gcm_otel.events import Action
+from gcm_otel.schedulers.base import MARK, SchedulerRefused
+
+SCHEDULER_TIMEOUT = 300.0
+CAPACITY_TIMEOUT = 60.0
+CANNOT_TELL = (75, 255)
+"""EX_TEMPFAIL, and what ssh exits with while a node is still down."""
+
+
+class _Failed(ComponentError):
+    """It is sure not to have worked."""
+
+
+async def perform(cluster: Cluster, repair: Repair, effect: Effect) -> Outcome:
+    try:
+        return Outcome(repair.id, effect, "ok", await _perform(cluster, repair, effect))
+    except (_Failed, SchedulerRefused, ProgramMissing) as error:
+        return Outcome(repair.id, effect, "failed", str(error))
+    except Exception as error:
+        return Outcome(repair.id, effect, "unknown", explain(error))
+
+
+async def ask_capacity(cluster: Cluster, repair: Repair) -> str | None:
+    """The capacity command's objection to the repair, or None."""
+    try:
+        finished = await _run(cluster.config.capacity_command or [], repair, CAPACITY_TIMEOUT)
+    except ComponentError as error:
+        return str(error)
+    return finished.complaint() if finished.code else None
+
+
+async def _perform(cluster: Cluster, repair: Repair, effect: Effect) -> str:
+    scheduler, node = cluster.scheduler, repair.node
+    method, validation = cluster.config.method(repair.action), cluster.config.validate
+    if effect is Effect.ACT and isinstance(method, ByCommand):
+        # If the actuator stops, a half-done reimage is worse than one whose result is unknown.
+        finished = await _run(method.command, repair, method.timeout, outlives_us=True)
+        if finished.code:
+            raise _Failed(finished.complaint())
+        return ""
+    if effect is Effect.CHECK and isinstance(validation, ValidateByCommand):
+        finished = await _run(validation.command, repair, validation.timeout)
+        if finished.code:
+            raise (ComponentError if finished.code in CANNOT_TELL else _Failed)(
+                finished.complaint()
+            )
+        return ""
+    async with asyncio.timeout(SCHEDULER_TIMEOUT):
+        if effect is Effect.CORDON:
+            await scheduler.cordon(node, _reason(repair))
+        elif effect is Effect.DRAIN:
+            return listed(await scheduler.drain(node))
+        elif effect is Effect.RELEASE:
+            await scheduler.release(node)
+        elif effect is Effect.ACT and repair.action is Action.REBOOT:
+            await scheduler.reboot(node, repair.id)
+    return ""  # To remove a node, the scheduler need only keep it cordoned.
+
+
+def _reason(repair: Repair) -> str:
+    # A detector's text stays out of the scheduler's records, whose formats it could break.
+    check = "".join(c for c in repair.lead.title if c.isascii() and (c.isalnum() or c in " _-()"))
+    return f"{MARK} {repair.id} {repair.action} for {check[:80]}"
+
+
+async def _run(
+    command: list[str], repair: Repair, timeout: float, outlives_us: bool = False
+) -> Finished:
+    values = {
+        "node": repair.node,
+        "cluster": repair.cluster,
+        "action": repair.action.value,
+        "repair": repair.id,
+    }
+    env = {f"GCM_{name.upper()}": value for name, value in values.items()}
+    env["GCM_HARDWARE_ID"] = repair.lead.hardware_id or ""
+    document = msgspec.json.encode(repair_view(repair))
+    return await run_program(
+        fill_command(command, values), timeout, env, stdin=document, outlives_us=outlives_us
+    )

@@ -1,0 +1,147 @@
+"""Drives repairs: look, decide and store, and only then do."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Coroutine
+from functools import partial
+from typing import Any
+
+from gcm_otel.actuator import driver, effects, planner
+from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.decide.moves import Effect, Outcome
+from gcm_otel.actuator.driver import Due, Sight
+from gcm_otel.actuator.errors import Unavailable
+from gcm_otel.actuator.leadership import NotLeading
+from gcm_otel.actuator.model import Repair
+from gcm_otel.actuator.site import Site
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.errors import explain
+
+log = logging.getLogger(__name__)
+
+IDLE_SURVEY_SECONDS = 60.0
+CAPACITY_ANSWER_SECONDS = 30.0
+MIN_PASS_SECONDS = 0.25
+"""Between passes, however much happens, so that a storm cannot keep the database busy."""
+MAX_EFFECTS_PER_TURN = 8
+
+
+class Engine:
+    def __init__(self, site: Site) -> None:
+        self._site, self._database = site, site.database
+        self._tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
+        """One at a time for each node, so that its effects keep their order."""
+        self._capacity: dict[str, tuple[float, str | None]] = {}
+
+    async def run(self) -> None:
+        """Drive every cluster until cancelled. A slow scheduler holds up no other."""
+        if not self._site.config.clusters:
+            for name in await self._database.read(Ledger.clusters_with_open_repairs):
+                self._site.cluster(name)
+        started: set[str] = set()
+        async with asyncio.TaskGroup() as group:
+            while True:
+                for name in self._site.clusters.keys() - started:
+                    started.add(name)
+                    group.create_task(self._drive(self._site.clusters[name]))
+                await asyncio.sleep(1)
+
+    async def tick(self, cluster: Cluster) -> None:
+        """One pass. The steps that it starts go on in the background: see `settle`."""
+        now = self._database.clock()
+        where = {"cluster": [cluster.name], "state": ["approved"]}
+        waiting = await self._database.read(lambda ledger: ledger.repairs(where, 0, 1))
+        poll = cluster.config.poll_interval
+        await cluster.refresh(poll if waiting or cluster.outage else max(poll, IDLE_SURVEY_SECONDS))
+        self._capacity = {
+            repair_id: answer
+            for repair_id, answer in self._capacity.items()
+            if now - answer[0] < CAPACITY_ANSWER_SECONDS
+        }
+        answers = {repair_id: objection for repair_id, (_, objection) in self._capacity.items()}
+
+        def plan(ledger: Ledger) -> planner.Plan:
+            self._site.leadership.require(ledger)
+            return planner.plan(ledger, cluster, answers)
+
+        nodes, ask = await self._database.write(plan)
+        for node in sorted(nodes):
+            self._spawn((cluster.name, node), self._turn(cluster, node))
+        if ask is not None:
+            self._spawn((cluster.name, ""), self._ask_capacity(cluster, ask))
+
+    async def settle(self, timeout: float | None = None) -> None:
+        """Wait for the steps that are running."""
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=timeout)
+
+    async def stop(self, grace: float) -> None:
+        await self.settle(grace)
+        for task in self._tasks.values():
+            task.cancel()
+        await self.settle()
+
+    async def _drive(self, cluster: Cluster) -> None:
+        while True:
+            appended = self._database.appended
+            try:
+                await self.tick(cluster)
+            except (Unavailable, NotLeading) as error:
+                log.debug("%s: %s", cluster.name, explain(error))
+            except Exception:
+                log.exception("%s: a pass over the repairs failed", cluster.name)
+            await asyncio.sleep(min(MIN_PASS_SECONDS, cluster.config.poll_interval))
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(cluster.config.poll_interval - MIN_PASS_SECONDS):
+                    await appended.wait()
+
+    def _spawn(self, key: tuple[str, str], work: Coroutine[Any, Any, None]) -> None:
+        def finished(task: asyncio.Task[None]) -> None:
+            del self._tasks[key]
+            error = None if task.cancelled() else task.exception()
+            if error and not isinstance(error, Unavailable | NotLeading):
+                log.error("%s: a step failed", "/".join(key), exc_info=error)
+
+        if key in self._tasks:
+            work.close()
+        else:
+            self._tasks[key] = asyncio.create_task(work)
+            self._tasks[key].add_done_callback(finished)
+
+    async def _turn(self, cluster: Cluster, node: str) -> None:
+        outcome: Outcome | None = None
+        for _ in range(MAX_EFFECTS_PER_TURN):
+            sight = await self._look(cluster, node)
+            due = await self._database.write(partial(self._advance, cluster, node, sight, outcome))
+            if due is None:
+                return
+            outcome = await effects.perform(cluster, due.repair, due.effect)
+            if due.effect is Effect.ACT:
+                await self._store_result(outcome)
+
+    def _advance(
+        self, cluster: Cluster, node: str, sight: Sight, outcome: Outcome | None, ledger: Ledger
+    ) -> Due | None:
+        self._site.leadership.require(ledger)
+        return driver.advance(ledger, cluster, node, sight, outcome)
+
+    async def _look(self, cluster: Cluster, node: str) -> Sight:
+        try:
+            async with asyncio.timeout(effects.SCHEDULER_TIMEOUT):
+                state = await cluster.scheduler.inspect(node)
+        except Exception as error:
+            return Sight(self._database.clock(), outage=explain(error))
+        return Sight(self._database.clock(), state)
+
+    async def _store_result(self, outcome: Outcome) -> None:
+        """Nothing else knows it, so wait out an outage of the database."""
+        while True:
+            try:
+                return await self._database.write(partial(driver.settle_action, outcome=outcome))
+            except Unavailable:
+                await asyncio.sleep(1)
+
+    async def _ask_capacity(self, cluster: Cluster, repair: Repair) -> None:
+        objection = await effects.ask_capacity(cluster, repair)
+        self._capacity[repair.id] = (self._database.clock(), objection)

@@ -1,0 +1,103 @@
+"""Which replica drives repairs. All of them serve the API.
+
+The lease only keeps replicas out of each other's way. That no action runs twice rests on its
+attempt being stored first, in a transaction that also checks the lease.
+"""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import socket
+from collections.abc import Awaitable, Callable
+
+from gcm_otel.actuator.errors import Unavailable
+from gcm_otel.actuator.store import Database, Ledger
+from gcm_otel.actuator.store.items import LEASES, Lease
+from gcm_otel.errors import explain
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 8.0
+RENEW_SECONDS = 2.0
+
+
+class NotLeading(Exception):
+    """Another replica has taken over."""
+
+
+class Leadership:
+    def __init__(self, database: Database) -> None:
+        self.name = f"{socket.gethostname()}-{secrets.token_hex(3)}"
+        self.leading = False
+        self._database = database
+        self._changed = asyncio.Condition()
+
+    def require(self, ledger: Ledger) -> None:
+        lease = ledger.get(LEASES, "")
+        if lease is None or lease.holder != self.name:
+            raise NotLeading
+
+    async def renew(self) -> bool:
+        def take(ledger: Ledger) -> bool:
+            lease = ledger.get(LEASES, "")
+            # A lease from the far future is one from before the clock was set back.
+            if lease and lease.holder != self.name and 0 < lease.until - ledger.now < 60:
+                return False
+            ledger.put(LEASES, "", "", Lease(self.name, ledger.now + LEASE_SECONDS))
+            return True
+
+        leading = await self._database.write(take)
+        if leading != self.leading:
+            log.info("%s %s", self.name, "drives repairs" if leading else "stands by")
+            async with self._changed:
+                self.leading = leading
+                self._changed.notify_all()
+        return leading
+
+    async def keep(self) -> None:
+        """Take the lease when it is free, and keep it, until cancelled."""
+        complaint = None
+        while True:
+            try:
+                await self.renew()
+                complaint = None
+            except Unavailable as error:
+                if complaint != str(error):
+                    log.warning("%s", error)
+                complaint = str(error)
+            await asyncio.sleep(RENEW_SECONDS)
+
+    async def resign(self) -> None:
+        def give_up(ledger: Ledger) -> None:
+            self.require(ledger)
+            ledger.drop(LEASES, "", "")
+
+        with contextlib.suppress(NotLeading, Unavailable):
+            await self._database.write(give_up)
+
+    async def while_leading(self, duty: Callable[[], Awaitable[None]]) -> None:
+        """Run the duty, which has no end, whenever this replica leads; again if it fails."""
+
+        async def persist() -> None:
+            while True:
+                try:
+                    await duty()
+                except (Unavailable, NotLeading) as error:
+                    log.debug("%s", explain(error))
+                except Exception:
+                    log.exception("a duty of the actuator failed, and starts again")
+                await asyncio.sleep(RENEW_SECONDS)
+
+        while True:
+            await self._until(leading=True)
+            task = asyncio.create_task(persist())
+            try:
+                await self._until(leading=False)
+            finally:
+                task.cancel()
+                await asyncio.wait([task])
+
+    async def _until(self, leading: bool) -> None:
+        async with self._changed:
+            await self._changed.wait_for(lambda: self.leading == leading)

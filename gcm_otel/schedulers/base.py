@@ -1,0 +1,102 @@
+"""What the actuator needs of a scheduler."""
+
+from collections.abc import Collection
+from enum import StrEnum
+from typing import Protocol
+
+import msgspec
+
+from gcm_otel.errors import ComponentError
+
+MARK = "gcm-otel:"
+"""Starts the reason of every cordon that we make. No other cordon is ours to lift."""
+
+
+class SchedulerRefused(ComponentError):
+    """The scheduler said no, so the call changed nothing. Any other error leaves that open."""
+
+
+class Cordon(StrEnum):
+    NONE = "none"
+    OURS = "ours"
+    FOREIGN = "foreign"
+
+
+class Presence(msgspec.Struct, frozen=True):
+    """A node in a survey of the cluster."""
+
+    in_service: bool
+    """It can take new work."""
+    cordon: Cordon = Cordon.NONE
+
+
+class NodeState(msgspec.Struct, frozen=True, kw_only=True):
+    """One node, as the scheduler has it now."""
+
+    cordon: Cordon
+    reason: str = ""
+    responsive: bool = True
+    jobs: tuple[str, ...] = ()
+    """The work that is worth waiting for. The node is idle without it."""
+    occupants: tuple[str, ...] = ()
+    """All that a drain must remove, `jobs` included. The node is empty without it."""
+    rebooting: bool = False
+    """A reboot has been asked for, by anyone, and has not ended."""
+    boot: str | None = None
+    """Any text that changes when the node boots, and only then."""
+    boot_id: str | None = None
+    """The kernel's boot id, where the scheduler knows it."""
+    booted_at: float | None = None
+
+
+class Scheduler(Protocol):
+    """Every call raises `ComponentError` if it cannot be sure of its answer, and all but `reboot`
+    can be repeated safely."""
+
+    async def survey(self) -> dict[str, Presence]:
+        """Every node, in a bounded number of calls."""
+
+    async def inspect(self, node: str) -> NodeState | None:
+        """Read afresh. None if the scheduler has no such node."""
+
+    async def cordon(self, node: str, reason: str) -> None:
+        """Keep new work off the node, unless it is cordoned already. `reason` starts with MARK."""
+
+    async def drain(self, node: str) -> list[str]:
+        """Ask the occupants to leave, forcing nothing. Returns what refuses, each with why."""
+
+    async def reboot(self, node: str, repair_id: str) -> None:
+        """Start a reboot, after which the node is still cordoned, with the same reason."""
+
+    async def release(self, node: str) -> None:
+        """Lift the cordon if it is ours, and clear away what `reboot` left."""
+
+    async def close(self) -> None: ...
+
+
+class Unscheduled:
+    """A cluster with no scheduler, whose nodes count as idle and ours."""
+
+    def __init__(self, nodes: Collection[str]) -> None:
+        self._nodes = dict.fromkeys(nodes, Presence(True, Cordon.OURS))
+
+    async def survey(self) -> dict[str, Presence]:
+        return self._nodes
+
+    async def inspect(self, node: str) -> NodeState | None:
+        return NodeState(cordon=Cordon.OURS)
+
+    async def cordon(self, node: str, reason: str) -> None:
+        pass
+
+    async def drain(self, node: str) -> list[str]:
+        return []
+
+    async def reboot(self, node: str, repair_id: str) -> None:
+        raise SchedulerRefused("the cluster has no scheduler to reboot with")
+
+    async def release(self, node: str) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
