@@ -9,6 +9,7 @@ from gcm_otel.actuator.config import ClusterConfig, NoScheduler
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.errors import explain
 from gcm_otel.schedulers.base import Presence, Scheduler, Unscheduled
+from gcm_otel.schedulers.slurm.settings import SlurmConfig
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,13 @@ def connect(config: ClusterConfig) -> Scheduler:
     settings = config.scheduler
     if isinstance(settings, NoScheduler):
         return Unscheduled(settings.nodes.names if settings.nodes else ())
-    raise NotImplementedError
+    if isinstance(settings, SlurmConfig):
+        from gcm_otel.schedulers.slurm.scheduler import SlurmScheduler
+
+        return SlurmScheduler(settings)
+    from gcm_otel.schedulers.kubernetes.scheduler import KubernetesScheduler
+
+    return KubernetesScheduler(settings)
 
 
 class Cluster:

@@ -20,6 +20,8 @@ from gcm_otel.config.tls import ServerTls
 from gcm_otel.config.values import require_positive
 from gcm_otel.events import Action
 from gcm_otel.schedulers.hostlist import Hostlist, is_node_name
+from gcm_otel.schedulers.kubernetes.settings import KubernetesConfig
+from gcm_otel.schedulers.slurm.settings import SlurmConfig
 
 
 class Role(StrEnum):
@@ -51,14 +53,6 @@ class TokenConfig(Settings, kw_only=True):
 class NoScheduler(Settings, tag="none", kw_only=True):
     nodes: Hostlist | None = None
     """The cluster's nodes. Default: any name."""
-
-
-class SlurmConfig(Settings, tag="slurm", kw_only=True):
-    pass
-
-
-class KubernetesConfig(Settings, tag="kubernetes", kw_only=True):
-    pass
 
 
 class ClusterConfig(Settings, kw_only=True):

@@ -32,16 +32,18 @@ def approve(
     needed = repair.lead.action
     repair.action = action or needed
     repair.keeps_local_data = cluster.config.keeps_local_data(repair.action)
-    repair.consent = Consent(by=by, action=repair.action, needed=needed, at=ledger.now)
+    shown = tuple(fault.key for fault in repair.live)
+    repair.consent = Consent(by=by, action=repair.action, needed=needed, shown=shown, at=ledger.now)
     repair.needs_person = None
     note = f"{by} approved {repair.action}" + ("" if repair.action is needed else f", not {needed}")
     transitions.enter(ledger, cluster, repair, State.APPROVED, _with(note, reason), by)
 
 
 def dismiss(ledger: Ledger, cluster: Cluster, repair: Repair, by: str, reason: str = "") -> None:
-    """Also for a repair that has failed: it tells the agent, and lifts a cordon that is ours."""
+    """Also after a failure or a removal: it tells the agent, and lifts a cordon that is ours."""
     by_hand = repair.attempt is not None and repair.attempt.method == "person"
-    if repair.state is State.FAILED:
+    removed = repair.state is State.DONE and repair.cordon is Cordon.OURS
+    if repair.state is State.FAILED or removed:
         if repair.cordon is Cordon.OURS and (
             other := ledger.open_repair(cluster.name, repair.node)
         ):

@@ -89,6 +89,8 @@ class Consent(msgspec.Struct, frozen=True, kw_only=True):
     action: Action
     needed: Action
     """What the faults needed at the time. A person may have chosen otherwise."""
+    shown: tuple[str, ...] = ()
+    """The keys of the faults that the person had before them."""
     at: float
 
 
@@ -164,7 +166,7 @@ class Repair(msgspec.Struct, kw_only=True):
 
     @property
     def acted_at(self) -> float | None:
-        return self.attempt and self.attempt.started_at
+        return self.attempt.started_at if self.attempt else None
 
     @property
     def is_committed(self) -> bool:

@@ -21,7 +21,7 @@ def rate(ledger: Ledger, cluster: Cluster, node: str, fault: Fault) -> str:
         fault.hardware_id = agent.hardware_id
     settings, machine = cluster.config.policy.ladder, fault.hardware_id or node
     runs = ledger.runs(cluster.name, node, machine, ledger.now - settings.window)
-    ladder.climb(fault, machine, runs, settings)
+    ladder.climb(fault, node, machine, runs, settings)
     note = (
         f"{fault.title} asks for {fault.asked or fault.action}: {fault.evidence['summary'][:200]}"
     )
@@ -171,6 +171,7 @@ def _retire(ledger: Ledger, repair: Repair, machine: str, successor: str | None)
         # The name goes on with the node, so the machine that is left behind gets another.
         old, machine = machine, f"{machine}@{repair.id}"
         ledger.rename_machine(repair.cluster, old, machine)
+    ledger.rename_machine(repair.cluster, repair.node, machine)
     note = f"{repair.node} was migrated away for {repair.lead.title}"
     record = Machine(
         cluster=repair.cluster,

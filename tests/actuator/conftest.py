@@ -6,6 +6,7 @@ import pytest
 
 from gcm_otel.actuator.config import load_actuator_config
 from gcm_otel.actuator.server import running
+from tests.actuator.simulation import Simulation
 from tests.support.actuator import Client, actuator_config
 from tests.support.harness import write_yaml
 
@@ -42,3 +43,16 @@ def serve(tmp_path, database_url):
 @pytest.fixture
 def api(serve):
     return serve()
+
+
+@pytest.fixture
+def simulate(database_url):
+    started = []
+
+    def start(*arguments, **settings):
+        started.append(Simulation(*arguments, url=database_url, **settings))
+        return started[-1]
+
+    yield start
+    for simulation in started:
+        simulation.close()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import datetime
+from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -72,7 +73,7 @@ async def approve(call: Call) -> web.Response:
     """Approve a recommended repair, with its action or another."""
     asked, by = await call.json(Approval), call.caller.name
     repair = await _change(
-        call, lambda *at: desk.approve(*at, by, asked.action, asked.reason), asked.revision
+        call, partial(desk.approve, by=by, action=asked.action, reason=asked.reason), asked.revision
     )
     return respond(repair_view(repair))
 
@@ -80,7 +81,7 @@ async def approve(call: Call) -> web.Response:
 async def dismiss(call: Call) -> web.Response:
     """Dismiss a repair that has not acted, or one that has failed. Our cordon is lifted."""
     asked, by = await call.json(Dismissal), call.caller.name
-    repair = await _change(call, lambda *at: desk.dismiss(*at, by, asked.reason), asked.revision)
+    repair = await _change(call, partial(desk.dismiss, by=by, reason=asked.reason), asked.revision)
     return respond(repair_view(repair))
 
 
@@ -98,7 +99,9 @@ async def claim(call: Call) -> web.Response:
             seen = await call.cluster(found.cluster, found.node).scheduler.inspect(found.node)
         except ComponentError as error:
             raise Unavailable(f"the scheduler cannot confirm the node: {error}") from None
-        repair = await _change(call, lambda *at: claims.claim(*at, by, asked.lease_seconds, seen))
+        repair = await _change(
+            call, partial(claims.claim, by=by, lease=asked.lease_seconds, seen=seen)
+        )
     attempt = repair.attempt
     assert attempt and attempt.claim and attempt.lease_until
     return respond(Claim(attempt.claim, moment(attempt.lease_until), repair_view(repair)))

@@ -24,7 +24,7 @@ def by_checklist(repair: Repair, cluster: ClusterConfig, now: float) -> Consent 
         return f"the site has configured no way to {action}, so a person must do it"
     if cluster.policy.mode is Mode.APPROVE:
         return "the policy is to approve before each repair"
-    rules = {}
+    rules: dict[str, None] = {}
     for fault in repair.live:
         line = next((a for a in cluster.policy.auto_approve if _fits(a, fault, action)), None)
         if line is None:
@@ -39,7 +39,7 @@ def lapse(repair: Repair, consent: Consent) -> str | None:
     if needed.weight > max(consent.action.weight, consent.needed.weight):
         return f"{repair.lead.title} needs {needed}, and {consent.by} approved {consent.action}"
     for fault in repair.live:
-        if fault.received_at > consent.at and fault.action.weight > consent.action.weight:
+        if fault.key not in consent.shown and fault.action.weight > consent.action.weight:
             return f"{fault.title} came after {consent.by} chose {consent.action}"
     if needed.weight < consent.needed.weight and consent.action is consent.needed:
         return f"the fault that needed {consent.action} is gone"

@@ -10,7 +10,7 @@ from gcm_otel.events import Action
 RUNGS = (Action.REBOOT, Action.REPROVISION, Action.MIGRATE)
 
 
-def climb(fault: Fault, machine: str, runs: Iterable[Run], ladder: Ladder) -> None:
+def climb(fault: Fault, node: str, machine: str, runs: Iterable[Run], ladder: Ladder) -> None:
     """Set the fault's action from the runs in the window, on its machine or its node.
 
     A new machine starts with a clean record. Migrations count for the node too, though: a fault
@@ -20,7 +20,8 @@ def climb(fault: Fault, machine: str, runs: Iterable[Run], ladder: Ladder) -> No
     if fault.origin is Origin.OPERATOR or asked not in RUNGS:
         return
     alike = [run for run in runs if (run.alert, run.xid) == (fault.check, fault.xid)]
-    here = Counter(run.action for run in alike if run.machine == machine)
+    # A run from before any agent named the machine has the node's name in its place.
+    here = Counter(run.action for run in alike if run.machine in (machine, node))
     spent = [rung for rung in RUNGS[:-1] if here[rung] >= ladder.runs]
     action = RUNGS[max([RUNGS.index(asked), *(RUNGS.index(rung) + 1 for rung in spent)])]
     fault.action, fault.asked, fault.ladder = action, None, None

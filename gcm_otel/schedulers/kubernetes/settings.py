@@ -67,3 +67,7 @@ def _read(path: Path) -> "KubeConfig":
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError):
         # The parser's message quotes the file, which holds credentials.
         raise ComponentError(f"{path} is not a valid kubeconfig") from None
+
+
+class KubernetesConfig(KubernetesSettings, tag="kubernetes", kw_only=True):
+    """How the actuator reaches a Kubernetes cluster."""
