@@ -15,9 +15,10 @@ from gcm_otel.command import ProgramTimedOut, run_program
 from gcm_otel.config import Duration, Settings
 from gcm_otel.config.values import require_positive
 from gcm_otel.errors import ComponentError
+from gcm_otel.schedulers.hostlist import is_node_name
 
 from . import structured, textual
-from .model import Job, Node
+from .model import Job, Node, Occupant
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -94,6 +95,24 @@ class SlurmClient:
             times = await _parse("scontrol", lambda: textual.boot_times(text))
             nodes = [msgspec.structs.replace(n, boot_time=times.get(n.name)) for n in nodes]
         return nodes
+
+    async def node(self, name: str) -> Node | None:
+        """Only a name that this has found is safe to give to another command."""
+        if not is_node_name(name) or name.upper() == "ALL":
+            return None
+        try:
+            text = await self.run("scontrol", "--all", "show", f"node={name}")
+        except ComponentError as error:
+            if str(error).endswith(f"Node {name} not found"):
+                return None
+            raise
+        node = await _parse("scontrol", lambda: textual.one_node(text))
+        return node if node.name == name else None  # Slurm also answers to a node's hostname.
+
+    async def occupants(self, node: str) -> list[Occupant]:
+        """Running, suspended and completing jobs. Text, since JSON may ignore the filter."""
+        command = ["squeue", "--all", "--local", f"--nodelist={node}"]
+        return await self._table(command, textual.OCCUPANTS, textual.occupants)
 
     async def queue(self) -> list[Job]:
         """The jobs that the controller holds, which may include some that have just ended."""

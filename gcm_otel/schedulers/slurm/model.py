@@ -44,13 +44,17 @@ class Node(msgspec.Struct, frozen=True, kw_only=True):
         return self.base in _BASES and self.flags <= _FLAGS
 
     @property
+    def busy(self) -> bool:
+        """By the node's own record, which counts hidden jobs but not suspended ones."""
+        return self.base in ("allocated", "mixed") or "completing" in self.flags
+
+    @property
     def summary(self) -> str:
         """One of `SUMMARIES`: the first of these that fits."""
         base, flags = self.base, self.flags
-        busy = base in ("allocated", "mixed") or "completing" in flags
         fits = {
             "down": base in ("down", "error"),
-            "draining" if busy else "drained": "drain" in flags,
+            "draining" if self.busy else "drained": "drain" in flags,
             "failed": flags & {"fail", "invalid", "invalid_reg"},
             "unknown": base == "unknown" or not self.recognised,
             "future": base == "future",
@@ -91,3 +95,12 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     end_time: int | None = None
     exit_code: int | None = None
     signal: int | None = None
+
+
+class Occupant(msgspec.Struct, frozen=True, kw_only=True):
+    """A job that holds a part of a node."""
+
+    id: str
+    """`42_3` for a task of an array, whose raw id may stand for the whole array."""
+    state: str
+    can_requeue: bool

@@ -4,4 +4,5 @@ from .client import SlurmSettings
 
 
 class SlurmConfig(SlurmSettings, tag="slurm", kw_only=True):
-    pass
+    cancel_jobs: bool = False
+    """Whether a drain cancels the jobs that cannot be requeued. If not, they block the repair."""

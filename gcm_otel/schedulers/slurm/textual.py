@@ -6,7 +6,7 @@ from datetime import datetime
 
 import msgspec
 
-from .model import Job, Node
+from .model import Job, Node, Occupant
 from .notation import count_tasks, gpus_in_gres, gpus_in_tres, gpus_of_job
 
 Row = Mapping[str, str]
@@ -21,6 +21,7 @@ SACCT = (
     *("JobIDRaw", "JobID", "JobName", "User", "Account", "Partition", "State", "NodeList"),
     *("AllocTRES", "Submit", "Eligible", "Start", "End", "ExitCode"),
 )
+OCCUPANTS = ("JobID", "ArrayJobID", "ArrayTaskID", "State", "BatchFlag", "Requeue")
 
 _SUFFIXES = {
     "*": "not_responding",
@@ -58,14 +59,18 @@ def nodes(table: Iterable[Row]) -> list[Node]:
     return list(found.values())
 
 
-def _node(row: Row) -> Node:
-    state = row["StateComplete"].lower()
-    bare = state.rstrip("".join(_SUFFIXES))
+def _state(state: str) -> tuple[str, frozenset[str]]:
+    bare = state.lower().rstrip("".join(_SUFFIXES))
     base, *flags = _SHORTHAND.get(bare, bare).split("+")
+    return base, frozenset([*flags, *(_SUFFIXES[mark] for mark in state[len(bare) :])])
+
+
+def _node(row: Row) -> Node:
+    base, flags = _state(row["StateComplete"])
     return Node(
         name=row["NodeList"],
         base=base,
-        flags=frozenset([*flags, *(_SUFFIXES[mark] for mark in state[len(bare) :])]),
+        flags=flags,
         reason="" if row["Reason"] == "none" else row["Reason"],
         reason_time=_time(row["TimeStamp"]),
         gpus=gpus_in_gres(row["Gres"]),
@@ -80,6 +85,39 @@ def boot_times(text: str) -> dict[str, int | None]:
         if match := re.search(r"^ +BootTime=(\S+)", record, re.MULTILINE):
             times.setdefault(record.split(maxsplit=1)[0], _time(match[1]))
     return times
+
+
+def one_node(text: str) -> Node:
+    """The name, state, reason and boot time in `scontrol show node NAME`."""
+    name = re.match(r"NodeName=(\S+)", text)
+    state = re.search(r"^   State=(\S+)", text, re.MULTILINE)
+    if name is None or state is None:
+        raise ValueError(f"expected a node, not {text[:120]!r}")
+    reason = re.search(r"^   Reason=(.*(?:\n {4}.*)*)", text, re.MULTILINE)
+    words = reason[1] if reason else ""
+    # The first line ends with who set the reason, and when.
+    words = re.sub(r" \[[^\[\]]*@[^\[\]]*\]$", "", words, count=1, flags=re.MULTILINE)
+    base, flags = _state(state[1])
+    return Node(
+        name=name[1],
+        base=base,
+        flags=flags,
+        reason="\n".join(line.strip() for line in words.splitlines()),
+        boot_time=boot_times(text).get(name[1]),
+    )
+
+
+def occupants(table: Iterable[Row]) -> list[Occupant]:
+    return [
+        Occupant(
+            id=f"{row['ArrayJobID']}_{task}" if task.isdecimal() else row["JobID"],
+            state=row["State"].lower(),
+            can_requeue=int(row["BatchFlag"]) > 0 and int(row["Requeue"]) > 0,
+        )
+        for row in table
+        for task in [row["ArrayTaskID"]]
+        if row["State"] != "PENDING"
+    ]
 
 
 def queue(table: Iterable[Row]) -> list[Job]:
