@@ -1,5 +1,5 @@
-# The actuator of one site.
-listen: 127.0.0.1:9470
+# The actuator of one site. docs/repairs.md explains the policy.
+listen: 127.0.0.1:9470          # For agents on other machines: 0.0.0.0:9470, with `tls`.
 database: sqlite:////var/lib/gcm-otel/actuator.db
 
 tokens:
@@ -9,3 +9,14 @@ tokens:
 clusters:
   research:
     scheduler: {type: slurm}
+    actions:                    # One that is not listed goes to a person.
+      reboot: {type: scheduler}
+    validate: {type: agent, settle: 2m}
+    policy:
+      mode: shadow              # Touches nothing. Go on to `approve`, and then to `automatic`.
+      auto_approve:
+        - {action: reboot, xid: [95, 119]}
+      wait_for_idle: {max: 2h}
+      cooldown: 30m
+      limits: {concurrent: 2, unavailable: 5%, per_node_per_day: 4, external_per_hour: 10}
+      breaker: {nodes: 10%, window: 10m}

@@ -9,10 +9,14 @@ from gcm_otel.actuator.server import running
 from tests.actuator.simulation import Simulation
 from tests.support.actuator import Client, actuator_config
 from tests.support.harness import write_yaml
+from tests.support.postgres import shared_postgres
 
 
-@pytest.fixture
-def database_url(tmp_path):
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request, tmp_path):
+    """Whatever uses it runs on both."""
+    if request.param == "postgresql":
+        return shared_postgres().new_database()
     return f"sqlite:///{tmp_path}/actuator.db"
 
 

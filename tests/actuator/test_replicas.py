@@ -1,0 +1,97 @@
+"""Actuator processes that die, and a database that does."""
+
+import contextlib
+
+import pytest
+
+from gcm_otel.events import Heartbeat
+from tests.support.actuator import actuator_config, actuator_process, agent_request
+from tests.support.harness import wait_for
+from tests.support.postgres import Postgres, shared_postgres
+
+
+def cluster(folder, validate):
+    """Its reboot command notes that it ran, and then waits for the file `finish`."""
+    script = (
+        f'echo "$0" >> {folder}/runs; '
+        f"for _ in $(seq 600); do test -e {folder}/finish && break; sleep 0.1; done"
+    )
+    return {
+        "poll_interval": "200ms",
+        "actions": {"reboot": {"type": "command", "command": ["sh", "-c", script, "{node}"]}},
+        "validate": validate,
+        "policy": {"mode": "automatic", "auto_approve": [{"action": "reboot"}]},
+    }
+
+
+def heartbeat(boot_id, time_ns):
+    return Heartbeat(node="n001", boot_id=boot_id, hardware_id="m1", health="healthy").event(
+        "", time_ns
+    )
+
+
+def ended(api, node):
+    return wait_for(lambda: api.repairs(f"node={node}&state=done,failed"), 60)[0]
+
+
+@pytest.fixture
+def runs(tmp_path):
+    (tmp_path / "runs").touch()
+    yield lambda: (tmp_path / "runs").read_text().split()
+    (tmp_path / "finish").touch()
+
+
+def test_one_of_two_replicas_dies_in_mid_repair(tmp_path, runs):
+    database, settings = shared_postgres().new_database(), cluster(tmp_path, {"type": "agent"})
+    with contextlib.ExitStack() as stack:
+
+        def replica(name):
+            config = actuator_config(tmp_path, settings, database=database)
+            return stack.enter_context(actuator_process(tmp_path, config, name=name))
+
+        leader = replica("leader")
+        wait_for(lambda: "drives repairs" in leader.log.read_text())
+        other = replica("other")
+        # Either replica serves. n001 has an agent, so it can be checked; n002 cannot.
+        other.report(heartbeat("boot-1", 1), agent_request().event("", 1))
+        assert [api.request("n002")[0] for api in (leader, other)] == [201, 200]
+        assert other.request("n003", request_id="3")[0] == 201
+        wait_for(lambda: len(runs()) == 2)
+        leader.process.kill()
+
+        unknown = ended(other, "n002")
+        assert (unknown["state"], "not tried again" in unknown["history"][-1]["note"]) == (
+            "failed",
+            True,
+        )
+        other.report(heartbeat("boot-2", 2))
+        assert ended(other, "n001")["state"] == "done"
+        wait_for(lambda: "n003" in runs())
+    assert sorted(runs()) == ["n001", "n002", "n003"]
+
+
+def test_a_restart_on_sqlite_does_not_run_an_action_again(tmp_path, runs):
+    config = actuator_config(tmp_path, cluster(tmp_path, {"type": "command", "command": ["true"]}))
+    with actuator_process(tmp_path, config) as api:
+        api.request()
+        wait_for(runs)
+        api.process.kill()
+    with actuator_process(tmp_path, config) as api:
+        assert (ended(api, "n001")["state"], runs()) == ("failed", ["n001"])
+
+
+def test_a_result_outlasts_an_outage_of_the_database(tmp_path, runs):
+    server, settings = Postgres(), cluster(tmp_path, {"type": "command", "command": ["true"]})
+    config = actuator_config(tmp_path, settings, database=server.new_database())
+    with contextlib.ExitStack() as stack:
+        stack.callback(server.remove)
+        api = stack.enter_context(actuator_process(tmp_path, config))
+        api.request()
+        wait_for(runs)
+        server.stop()
+        (tmp_path / "finish").touch()
+        status, answer = api.request("n002", request_id="2")
+        assert (status, "database" in answer["error"]) == (503, True)
+        assert api.call("GET", "/healthz")[0] == 503
+        server.start()
+        assert (ended(api, "n001")["state"], runs()) == ("done", ["n001"])
