@@ -12,6 +12,8 @@ from gcm_otel.text import printable
 if TYPE_CHECKING:
     from lightkube import AsyncClient
 
+FIELD_MANAGER = "gcm-otel"
+
 
 class KubernetesError(ComponentError):
     """A call failed. `code` is the HTTP status, where the API server answered."""
@@ -67,7 +69,9 @@ class KubernetesApi:
         config = self._settings.load()
         try:
             timeout = httpx2.Timeout(self._timeout)
-            return AsyncClient(config, timeout=timeout, field_manager="gcm-otel", trust_env=False)
+            return AsyncClient(
+                config, timeout=timeout, field_manager=FIELD_MANAGER, trust_env=False
+            )
         except (ConfigError, OSError, ValueError, httpx2.InvalidURL) as error:
             cause = explain(error)
             raise KubernetesError(f'cannot use context "{config.context_name}": {cause}') from None

@@ -1,10 +1,14 @@
 """Which cluster to talk to, and as whom."""
 
 import os
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gcm_otel.config import Settings
+import msgspec
+
+from gcm_otel.config import Duration, SettingError, Settings
+from gcm_otel.config.values import require_positive
 from gcm_otel.errors import ComponentError, SourceAbsent, explain
 from gcm_otel.text import unknown
 
@@ -69,5 +73,38 @@ def _read(path: Path) -> "KubeConfig":
         raise ComponentError(f"{path} is not a valid kubeconfig") from None
 
 
+class RebootPod(Settings, kw_only=True):
+    namespace: str = "gcm-otel"
+    """Where the pod is made. It must admit privileged pods."""
+    image: str = "busybox:1.37"
+    """It needs `sh`, `date` and the command."""
+    command: list[str] = msgspec.field(
+        default_factory=lambda: ["nsenter", "-t", "1", "-m", "--", "systemctl", "reboot"]
+    )
+    """Reboots the host, from a privileged container that shares its processes."""
+    priority_class: str | None = "system-node-critical"
+    """A kubelet that is short of disk or memory admits only critical pods."""
+    start_within: Duration = Duration(600)
+    """A pod that starts later than this does nothing: the node may be back in service by then."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "start_within")
+        if not re.fullmatch(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", self.namespace):
+            raise SettingError("use lower-case letters, digits and dashes", "namespace")
+        if not self.image.strip():
+            raise SettingError("name an image", "image")
+        if not self.command or not self.command[0]:
+            raise SettingError("name a program and its arguments, as a list", "command")
+
+
 class KubernetesConfig(KubernetesSettings, tag="kubernetes", kw_only=True):
     """How the actuator reaches a Kubernetes cluster."""
+
+    node_selector: dict[str, str] = {}
+    """Only nodes with all these labels belong to the cluster. Default: every node."""
+    gpu_resources: list[str] = msgspec.field(
+        default_factory=lambda: ["nvidia.com/gpu*", "nvidia.com/mig-*"]
+    )
+    """A pod that requests one of these, or has a resource claim, is waited for. `*` is any text."""
+    reboot: RebootPod = msgspec.field(default_factory=RebootPod)
+    """The pod that reboots a node."""

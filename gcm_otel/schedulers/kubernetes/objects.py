@@ -1,0 +1,163 @@
+"""Nodes and pods, with only the fields that the actuator reads.
+
+Most of a node is its list of images and its managed fields, which decoding into these skips.
+"""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import msgspec
+
+from gcm_otel.schedulers.base import MARK, Cordon, Presence
+from gcm_otel.schedulers.kubernetes.api import FIELD_MANAGER
+
+CORDON = "gcm-otel.io/cordon"
+"""The annotation with the reason for our cordon."""
+
+
+class _Object(msgspec.Struct, rename="camel", kw_only=True):
+    pass
+
+
+class _Fields(_Object):
+    spec: dict[str, Any] | None = msgspec.field(name="f:spec", default=None)
+
+
+class _Ownership(_Object):
+    manager: str = ""
+    fields_v1: _Fields | None = None
+
+
+class _Owner(_Object):
+    kind: str
+    controller: bool = False
+
+
+class Metadata(_Object):
+    name: str
+    namespace: str = ""
+    uid: str = ""
+    # lightkube's watch reads it by this name.
+    resourceVersion: str = ""  # noqa: N815
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    deletion_timestamp: str | None = None
+    owner_references: tuple[_Owner, ...] = ()
+    managed_fields: tuple[_Ownership, ...] = ()
+
+
+class Condition(_Object):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+
+
+class _NodeSpec(_Object):
+    unschedulable: bool = False
+
+
+class _NodeInfo(_Object):
+    boot_id: str = msgspec.field(name="bootID", default="")
+
+
+class _NodeStatus(_Object):
+    conditions: tuple[Condition, ...] = ()
+    node_info: _NodeInfo = msgspec.field(default_factory=_NodeInfo)
+
+
+class Node(_Object):
+    metadata: Metadata
+    spec: _NodeSpec = msgspec.field(default_factory=_NodeSpec)
+    status: _NodeStatus = msgspec.field(default_factory=_NodeStatus)
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def boot_id(self) -> str | None:
+        return self.status.node_info.boot_id or None
+
+    def condition(self, kind: str) -> Condition | None:
+        return next((found for found in self.status.conditions if found.type == kind), None)
+
+    @property
+    def responsive(self) -> bool:
+        ready = self.condition("Ready")
+        return ready is None or ready.status not in ("False", "Unknown")
+
+    @property
+    def cordon(self) -> Cordon:
+        """Our annotation outlives `kubectl uncordon`, so who set the field counts too."""
+        if not self.spec.unschedulable:
+            return Cordon.NONE
+        marked = self.metadata.annotations.get(CORDON, "").startswith(MARK)
+        return Cordon.OURS if marked and not self._other_cordoners() else Cordon.FOREIGN
+
+    @property
+    def reason(self) -> str:
+        if self.cordon is Cordon.FOREIGN:
+            return f"cordoned by {', '.join(self._other_cordoners()) or 'someone else'}"
+        return self.metadata.annotations[CORDON] if self.cordon is Cordon.OURS else ""
+
+    def presence(self, cordon: Cordon) -> Presence:
+        return Presence(self.responsive and cordon is Cordon.NONE, cordon)
+
+    def _other_cordoners(self) -> list[str]:
+        return [
+            entry.manager
+            for entry in self.metadata.managed_fields
+            if entry.manager != FIELD_MANAGER
+            and entry.fields_v1
+            and "f:unschedulable" in (entry.fields_v1.spec or ())
+        ]
+
+
+class _Resources(_Object):
+    limits: dict[str, str] = {}
+    requests: dict[str, str] = {}
+
+
+class _Container(_Object):
+    resources: _Resources = msgspec.field(default_factory=_Resources)
+
+
+class _PodSpec(_Object):
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_Container, ...] = ()
+    resource_claims: tuple[_Object, ...] = ()
+
+
+class _PodStatus(_Object):
+    phase: str = ""
+
+
+class Pod(_Object):
+    metadata: Metadata
+    spec: _PodSpec
+    status: _PodStatus = msgspec.field(default_factory=_PodStatus)
+
+    @property
+    def title(self) -> str:
+        return f"{self.metadata.namespace}/{self.metadata.name}"
+
+    @property
+    def must_leave(self) -> bool:
+        """A DaemonSet's pod would come straight back, and a mirror pod cannot be evicted."""
+        owners = self.metadata.owner_references
+        return not (
+            self.status.phase in ("Succeeded", "Failed")
+            or "kubernetes.io/config.mirror" in self.metadata.annotations
+            or any(owner.controller and owner.kind == "DaemonSet" for owner in owners)
+        )
+
+    def wants(self, resources: Sequence[str]) -> bool:
+        """A claim may be for any device, and is taken for a GPU: waiting is the lesser harm."""
+        return bool(self.spec.resource_claims) or any(
+            amount != "0" and fnmatchcase(name, pattern)
+            for container in (*self.spec.containers, *self.spec.init_containers)
+            for name, amount in (container.resources.limits | container.resources.requests).items()
+            for pattern in resources
+        )

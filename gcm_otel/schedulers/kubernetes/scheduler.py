@@ -1,0 +1,168 @@
+"""Cordons, drains and reboots Kubernetes nodes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from lightkube import ApiError
+from lightkube.core import resource
+from lightkube.resources import core_v1
+
+from gcm_otel.errors import ComponentError
+from gcm_otel.schedulers.base import Cordon, NodeState, Presence, SchedulerRefused
+from gcm_otel.schedulers.kubernetes import reboot
+from gcm_otel.schedulers.kubernetes.api import KubernetesApi, KubernetesError
+from gcm_otel.schedulers.kubernetes.inventory import PAGE, Inventory
+from gcm_otel.schedulers.kubernetes.objects import CORDON, Node, Pod
+from gcm_otel.schedulers.kubernetes.settings import KubernetesConfig
+from gcm_otel.text import printable
+
+_TRIES = 5
+
+
+class _Pod(resource.NamespacedResourceG, Pod):
+    _api_info: ClassVar[resource.ApiInfo] = resource.api_info(core_v1.Pod)  # type: ignore[misc]
+
+
+class KubernetesScheduler:
+    def __init__(self, settings: KubernetesConfig) -> None:
+        self._settings = settings
+        self._api = KubernetesApi(settings)
+        self.inventory = Inventory(self._api, settings.node_selector)
+
+    async def survey(self) -> dict[str, Presence]:
+        # The watch may lag, and a cordon that it has yet to show would be taken for lifted.
+        known = await self.inventory.all()
+        cordoned = await self.inventory.cordoned()
+        nodes = {node.name: node.presence(Cordon.NONE) for node in known}
+        return nodes | {node.name: node.presence(node.cordon) for node in cordoned}
+
+    async def inspect(self, node: str) -> NodeState | None:
+        found = await self.inventory.get(node)
+        if found is None or not self.inventory.selects(found):
+            return None
+        occupants, reboots = await self._pods(node)
+        return NodeState(
+            cordon=found.cordon,
+            reason=printable(found.reason),
+            responsive=found.responsive,
+            jobs=tuple(pod.title for pod in occupants if pod.wants(self._settings.gpu_resources)),
+            occupants=tuple(pod.title for pod in occupants),
+            rebooting=any(reboot.is_under_way(pod, found, time.time()) for pod in reboots),
+            boot=found.boot_id,
+            boot_id=found.boot_id,
+        )
+
+    async def cordon(self, node: str, reason: str) -> None:
+        def patch(found: Node | None) -> dict[str, Any] | None:
+            if self._member(node, found).cordon is not Cordon.NONE:
+                return None
+            return {"metadata": {"annotations": {CORDON: reason}}, "spec": {"unschedulable": True}}
+
+        await self._update(node, patch)
+
+    async def drain(self, node: str) -> list[str]:
+        occupants, _ = await self._pods(node)
+        staying = [pod for pod in occupants if not pod.metadata.deletion_timestamp]
+        return [f"{pod.title}: {why}" for pod in staying if (why := await self._evict(pod))]
+
+    async def reboot(self, node: str, repair_id: str) -> None:
+        try:
+            found = self._member(node, await self.inventory.get(node))
+        except KubernetesError as error:
+            raise SchedulerRefused(str(error)) from None
+        if found.cordon is Cordon.NONE:
+            raise SchedulerRefused(f"{node} is back in service")
+        if found.boot_id is None:
+            raise SchedulerRefused(f"{node} reports no boot id, so a pod could reboot it twice")
+        pod = reboot.manifest(self._settings.reboot, node, found.boot_id, repair_id, time.time())
+        for attempt in range(_TRIES):  # Its name makes a second try safe.
+            await asyncio.sleep(attempt)
+            try:
+                async with self._api.call(f"create the pod that reboots {node}") as client:
+                    await client.create(core_v1.Pod.from_dict(pod))
+                return
+            except KubernetesError as error:
+                if error.code == 409:
+                    return
+                if attempt == 0 and error.code in (400, 401, 403, 404, 422):
+                    raise SchedulerRefused(str(error)) from None
+                if attempt == _TRIES - 1:
+                    raise
+
+    async def release(self, node: str) -> None:
+        def patch(found: Node | None) -> dict[str, Any] | None:
+            if found is None or CORDON not in found.metadata.annotations:
+                return None
+            lift = {"spec": {"unschedulable": None}} if found.cordon is Cordon.OURS else {}
+            return {"metadata": {"annotations": {CORDON: None}}, **lift}
+
+        # First, so that no pod is left to reboot a node that is in service.
+        for pod in (await self._pods(node))[1]:
+            await self._delete(pod)
+        await self._update(node, patch)
+
+    async def close(self) -> None:
+        await self.inventory.close()
+        await self._api.close()
+
+    def _member(self, name: str, node: Node | None) -> Node:
+        if node is None or not self.inventory.selects(node):
+            raise SchedulerRefused(f"the cluster has no node {name}")
+        return node
+
+    async def _update(
+        self, name: str, patch: Callable[[Node | None], dict[str, Any] | None]
+    ) -> None:
+        """A patch lands only on the very version of the node that it was made for."""
+        for _ in range(_TRIES):
+            node = await self.inventory.get(name)
+            change = patch(node)
+            if node is None or change is None or await self.inventory.change(node, change):
+                return
+        raise ComponentError(f"node {name} changed under each of {_TRIES} tries to patch it")
+
+    async def _pods(self, node: str) -> tuple[list[Pod], list[Pod]]:
+        """The node's occupants, and our reboot pods."""
+        occupants: list[Pod] = []
+        reboots: list[Pod] = []
+        async with self._api.call(f"list the pods on {node}") as client:
+            here: dict[str, Any] = {"spec.nodeName": node}
+            async for pod in client.list(_Pod, namespace="*", fields=here, chunk_size=PAGE):
+                if reboot.is_ours(pod, self._settings.reboot):
+                    reboots.append(pod)
+                elif pod.must_leave:
+                    occupants.append(pod)
+        return occupants, reboots
+
+    async def _evict(self, pod: Pod) -> str | None:
+        """Why the pod may not go, if so."""
+        name, namespace = pod.metadata.name, pod.metadata.namespace
+        eviction = {
+            "metadata": {"name": name, "namespace": namespace},
+            # A StatefulSet may have made a pod of the same name on another node by now.
+            "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
+        }
+        async with self._api.call(f"evict {pod.title}") as client:
+            try:
+                await client.create(core_v1.PodEviction.from_dict(eviction), name=name)
+            except ApiError as error:
+                status = error.status
+                if status.code == 401:
+                    raise
+                if status.code not in (404, 409):
+                    causes = (status.details.causes if status.details else None) or ()
+                    why = "; ".join(cause.message for cause in causes if cause.message)
+                    return printable((why or status.message or f"refused ({status.code})")[:300])
+        return None
+
+    async def _delete(self, pod: Pod) -> None:
+        try:
+            async with self._api.call(f"delete {pod.title}") as client:
+                await client.delete(
+                    core_v1.Pod, pod.metadata.name, namespace=pod.metadata.namespace
+                )
+        except KubernetesError as error:
+            if error.code != 404:
+                raise
