@@ -13,6 +13,7 @@ from gcm_otel.actuator.access import Keyring, generate_tokens
 from gcm_otel.actuator.api.app import application
 from gcm_otel.actuator.config import ActuatorConfig
 from gcm_otel.actuator.engine import IDLE_SURVEY_SECONDS, Engine
+from gcm_otel.actuator.kubernetes_bridge import bridges
 from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Database
 from gcm_otel.config import Address, SettingError
@@ -64,7 +65,7 @@ async def running(config: ActuatorConfig, state_dir: Path) -> AsyncIterator[tupl
 async def _duties(site: Site) -> AsyncIterator[None]:
     """What runs beside the API. Only the leading replica does the leader's part."""
     engine, leadership = Engine(site), site.leadership
-    leaders_part = [engine.run]
+    leaders_part = [engine.run, *bridges(site)]
     tasks = [asyncio.create_task(leadership.while_leading(duty)) for duty in leaders_part]
     tasks += [asyncio.create_task(_keep_surveyed(site))]
     lease = asyncio.create_task(leadership.keep())

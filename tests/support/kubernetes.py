@@ -1,17 +1,21 @@
 """A real Kubernetes control plane on loopback. There is no kubelet: the helpers play it."""
 
 import contextlib
+import functools
 import secrets
 import ssl
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 import httpx2
 import trustme
-from lightkube import ApiError, Client, KubeConfig
+import yaml
+from lightkube import ApiError, Client, KubeConfig, codecs
 from lightkube.resources.apps_v1 import DaemonSet
 from lightkube.resources.core_v1 import Node, Pod
+from lightkube.resources.policy_v1 import PodDisruptionBudget
 
 from tests.support.backends import SERVERS, program
 from tests.support.harness import free_port, listening, process, wait_for, write_yaml
@@ -26,6 +30,39 @@ class Cluster:
     kubeconfig: Path
     """Its current context is `admin`. The context and user `limited` has no rights until bound."""
     client: Client
+    http: httpx2.Client
+    """The admin's, for what `client` cannot do."""
+    outage: Callable
+    """A context in which the API server is down."""
+
+    def apply(self, file):
+        for manifest in codecs.load_all_yaml(file.read_text()):
+            self.client.apply(manifest, field_manager="tests")
+
+    def service_account(self, name, namespace):
+        """A kubeconfig with the rights of this account, and no others."""
+        path = f"/api/v1/namespaces/{namespace}/serviceaccounts/{name}/token"
+        granted = self.http.post(path, json={"spec": {}}).raise_for_status().json()
+        document = yaml.safe_load(self.kubeconfig.read_text())
+        document["users"] = [{"name": "admin", "user": {"token": granted["status"]["token"]}}]
+        return write_yaml(self.kubeconfig.with_name(f"kubeconfig-{name}"), document)
+
+    def node(self, name):
+        return self.client.get(Node, name)
+
+    def pods(self, namespace="default"):
+        return {pod.metadata.name: pod for pod in self.client.list(Pod, namespace=namespace)}
+
+    def set_budget(self, name, labels, min_available):
+        """Returns once the disruption controller has seen it."""
+        spec = {"minAvailable": min_available, "selector": {"matchLabels": labels}}
+        budget = PodDisruptionBudget.from_dict({"metadata": {"name": name}, "spec": spec})
+        generation = self.client.apply(budget, field_manager="tests").metadata.generation
+        wait_for(
+            lambda: (
+                self.client.get(PodDisruptionBudget, name).status.observedGeneration == generation
+            )
+        )
 
     def add_node(self, name, *, gpus=8, boot_id="boot-1", labels=None, ready=True):
         resources = {"cpu": "64", "pods": "110", GPU: str(gpus)}
@@ -51,15 +88,18 @@ class Cluster:
     def cordon(self, node, cordoned=True):
         self.client.patch(Node, node, {"spec": {"unschedulable": cordoned}})
 
-    def add_pod(self, name, node, *, namespace="default", gpus=0, labels=None, daemon_set=None):
+    def add_pod(
+        self, name, node, *, namespace="default", gpus=0, labels=None, daemon_set=None, **changes
+    ):
         """A pod that is Running and Ready: a Pending one would bypass disruption budgets."""
         container = {"name": "main", "image": "none"}
         if gpus:
             container["resources"] = {"limits": {GPU: str(gpus)}}
         metadata = {"name": name, "namespace": namespace, "labels": labels or {}}
+        metadata["annotations"] = changes.pop("annotations", {})
         if daemon_set:
             metadata["ownerReferences"] = [self._daemon_set(daemon_set, namespace)]
-        spec = {"nodeName": node, "containers": [container]}
+        spec = {"nodeName": node, "containers": [container], **changes}
         self.client.create(Pod.from_dict({"metadata": metadata, "spec": spec}))
         self.set_phase(name, "Running", namespace)
 
@@ -76,9 +116,10 @@ class Cluster:
         return [pod.name for pod in ending]
 
     def clear(self):
-        """Remove every pod and node, so that tests can share one cluster."""
+        """Remove every pod, budget and node, so that tests can share one cluster."""
         for pod in list(self.client.list(Pod, namespace="*")):
             self._delete(Pod, pod.metadata.name, namespace=pod.metadata.namespace)
+        self.client.deletecollection(PodDisruptionBudget)
         self.client.deletecollection(Node)
 
     def _delete(self, kind, name, **where):
@@ -148,6 +189,7 @@ def kubernetes_cluster(folder, *, disruption_controller=False):
                     return ready()
 
             wait_for(started, timeout=120)
+            return child
 
         start(
             "etcd",
@@ -166,7 +208,8 @@ def kubernetes_cluster(folder, *, disruption_controller=False):
             trust_env=False,
         )
         stack.enter_context(http)
-        start(
+        start_api = functools.partial(
+            start,
             "kube-apiserver",
             f"--etcd-servers={etcd_url}",
             "--bind-address=127.0.0.1",
@@ -178,6 +221,7 @@ def kubernetes_cluster(folder, *, disruption_controller=False):
             f"--tls-private-key-file={folder / 'server.key'}",
             f"--token-auth-file={folder / 'tokens.csv'}",
             "--authorization-mode=RBAC",
+            "--allow-privileged=true",
             f"--service-account-key-file={folder / 'server.key'}",
             f"--service-account-signing-key-file={folder / 'server.key'}",
             "--service-account-issuer=https://localhost",
@@ -187,6 +231,18 @@ def kubernetes_cluster(folder, *, disruption_controller=False):
                 http.get(path).is_success for path in ("/readyz", "/api/v1/namespaces/default")
             ),
         )
+        api = start_api()
+
+        @contextlib.contextmanager
+        def outage():
+            nonlocal api
+            api.kill()
+            api.wait()
+            try:
+                yield
+            finally:
+                api = start_api()
+
         if disruption_controller:
             start(
                 "kube-controller-manager",
@@ -197,7 +253,7 @@ def kubernetes_cluster(folder, *, disruption_controller=False):
             )
         client = Client(KubeConfig.from_file(kubeconfig), trust_env=False)
         stack.callback(client.close)
-        yield Cluster(url, kubeconfig, client)
+        yield Cluster(url, kubeconfig, client, http, outage)
 
 
 def _credentials(folder, url):

@@ -75,7 +75,7 @@ class Call:
         """The body. An empty one reads as `{}`."""
         try:
             document = msgspec.json.decode(await self.body() or b"{}")
-            if _deeper_than(MAX_JSON_DEPTH, document):
+            if deeper_than(MAX_JSON_DEPTH, document):
                 raise RecursionError
             return msgspec.convert(document, kind)
         except msgspec.ValidationError as error:
@@ -114,11 +114,11 @@ class Call:
         return {n: ",".join(query.getall(n)).split(",")[:MAX_PAGE] for n in names if n in query}
 
 
-def _deeper_than(depth: int, value: Any) -> bool:
+def deeper_than(depth: int, value: Any) -> bool:
     if not isinstance(value, dict | list):
         return False
     items = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_deeper_than(depth - 1, item) for item in items)
+    return depth == 0 or any(deeper_than(depth - 1, item) for item in items)
 
 
 def respond(

@@ -59,7 +59,7 @@ class Inventory:
             raise
 
     async def change(self, node: Node, patch: dict[str, Any]) -> bool:
-        """Apply a strategic merge patch. False if the node has changed or gone since it was read."""
+        """A strategic merge patch. False if the node has changed or gone since it was read."""
         metadata = {**patch.get("metadata", {}), "resourceVersion": node.metadata.resourceVersion}
         kind: Any = core_v1.NodeStatus if "status" in patch else _Node
         try:
