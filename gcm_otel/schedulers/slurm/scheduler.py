@@ -32,8 +32,6 @@ class SlurmScheduler:
         self._settings = settings
         self._client = SlurmClient(settings)
         self._boots: dict[str, int] = {}
-        self._asked_to_reboot: dict[str, str] = {}
-        """With the reason that each node had then."""
 
     async def survey(self) -> dict[str, Presence]:
         return {
@@ -48,8 +46,6 @@ class SlurmScheduler:
         jobs = tuple(job.id for job in occupants) or (UNLISTED,) * found.busy
         rebooting = bool(found.flags & _REBOOTING)
         responsive = found.base not in ("unknown", "future") and not found.flags & _UNFIT
-        if not rebooting:
-            self._asked_to_reboot.pop(node, None)
         # A node that is out of touch may have booted since Slurm last heard from it.
         in_touch = responsive and "reboot_issued" not in found.flags
         return NodeState(
@@ -92,9 +88,9 @@ class SlurmScheduler:
             raise SchedulerRefused(f"{node} is back in service")
         if found.flags & _REBOOTING:
             raise SchedulerRefused(f"someone else has asked Slurm to reboot {node}")
-        # Left to itself, Slurm keeps a drain through a reboot and lifts a DOWN.
-        keep_down = found.base == "down" and _cordon(found) is Cordon.FOREIGN
-        self._asked_to_reboot[node] = found.reason
+        # Left to itself, Slurm keeps a drain through a reboot and lifts a DOWN. Told to keep the
+        # DOWN, it lifts the drain, which is the firmer hold.
+        keep_down = found.base == "down" and "drain" not in found.flags
         try:
             await self._client.run("scontrol", "reboot", *["nextstate=DOWN"] * keep_down, node)
         except ComponentError as error:
@@ -104,14 +100,11 @@ class SlurmScheduler:
 
     async def release(self, node: str) -> None:
         found = await self._client.node(node)
-        if found is None:
-            return
-        ours = _cordon(found) is Cordon.OURS
-        asked = ours or self._asked_to_reboot.get(node) == found.reason
-        if asked and "reboot_requested" in found.flags:
+        # cancel_reboot also lifts a drain and clears its reason, whoever wrote it.
+        if found and _cordon(found) is Cordon.OURS and "reboot_requested" in found.flags:
             await self._client.run("scontrol", "cancel_reboot", node)
-            found = await self._existing(node)
-        if _cordon(found) is not Cordon.OURS:
+            found = await self._client.node(node)
+        if found is None or _cordon(found) is not Cordon.OURS:
             return
         if found.flags & _REBOOTING:
             raise ComponentError(f"{node} is rebooting, and a job would die on it")
