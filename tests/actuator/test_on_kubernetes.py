@@ -157,7 +157,8 @@ def test_an_xid_leads_through_a_disruption_budget_and_a_reboot_to_a_node_in_serv
     assert (node.spec.unschedulable, node.metadata.annotations) == (None, None)
     kube.finish_deletions()
     assert (set(kube.pods()), kube.pods("gcm-otel")) == ({"agent", "train", "web-2"}, {})
-    assert "forbidden" not in api.log.read_text()
+    log = api.log.read_text()
+    assert ("forbidden" in log, "listed again" in log) == (False, False)
 
 
 def test_a_label_is_repaired_once_across_a_restart_and_answered(kube, tmp_path):
@@ -299,20 +300,20 @@ async def test_which_pods_are_waited_for_and_which_must_leave(kube, connect):
     kube.add_pod("init", "n001", initContainers=asking(GPU))
     kube.add_pod("claim", "n001", resourceClaims=[{"name": "g", "resourceClaimName": "g"}])
     kube.add_pod("zero", "n001", containers=asking(GPU, 0))
-    kube.add_pod("amd", "n001", containers=asking("amd.com/gpu"))
+    kube.add_pod("amd", "n001", namespace="gcm-otel", containers=asking("amd.com/gpu"))
     kube.add_pod("mirror", "n001", annotations={"kubernetes.io/config.mirror": "x"})
     kube.add_pod("daemon", "n001", gpus=1, daemon_set="daemon")
     kube.add_pod("elsewhere", "n002", gpus=1)
     scheduler = connect()
     seen = await scheduler.inspect("n001")
     assert seen.jobs == ("default/claim", "default/init", "default/mig")
-    assert set(seen.occupants) - set(seen.jobs) == {"default/amd", "default/zero"}
+    assert set(seen.occupants) - set(seen.jobs) == {"gcm-otel/amd", "default/zero"}
     amd = await connect(gpu_resources=["amd.com/gpu"]).inspect("n001")
-    assert amd.jobs == ("default/amd", "default/claim")
+    assert amd.jobs == ("default/claim", "gcm-otel/amd")
     assert await scheduler.drain("n001") == []
     assert (await scheduler.inspect("n001")).occupants == seen.occupants
     kube.finish_deletions()
-    assert set(kube.pods()) == {"mirror", "daemon", "elsewhere"}
+    assert (set(kube.pods()), kube.pods("gcm-otel")) == ({"mirror", "daemon", "elsewhere"}, {})
 
 
 async def test_a_survey_pages_through_the_selected_nodes(kube, connect, monkeypatch):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import msgspec
 from lightkube import ApiError
 from lightkube.core import resource
 from lightkube.resources import core_v1
@@ -81,7 +82,7 @@ class KubernetesScheduler:
             await asyncio.sleep(attempt)
             try:
                 async with self._api.call(f"create the pod that reboots {node}") as client:
-                    await client.create(core_v1.Pod.from_dict(pod))
+                    await client.create(msgspec.convert(pod, core_v1.Pod))
                 return
             except KubernetesError as error:
                 if error.code == 409:
@@ -146,7 +147,7 @@ class KubernetesScheduler:
         }
         async with self._api.call(f"evict {pod.title}") as client:
             try:
-                await client.create(core_v1.PodEviction.from_dict(eviction), name=name)
+                await client.create(msgspec.convert(eviction, core_v1.PodEviction), name=name)
             except ApiError as error:
                 status = error.status
                 if status.code == 401:
