@@ -2,8 +2,9 @@
 
 import secrets
 
+from gcm_otel.actuator import transitions
 from gcm_otel.actuator.cluster import Cluster
-from gcm_otel.actuator.decide import rails
+from gcm_otel.actuator.decide import lifecycle, rails
 from gcm_otel.actuator.errors import Conflict, Forbidden
 from gcm_otel.actuator.model import Attempt, Repair, State
 from gcm_otel.actuator.policy import Mode
@@ -29,6 +30,12 @@ def claim(
         raise Conflict(f"{repair.node} is no longer ours to repair")
     if seen.occupants or seen.rebooting:
         raise Conflict(f"{repair.node} is no longer empty and at rest")
+    if lifecycle.booted_since(attempt, seen):
+        raise Conflict(f"{repair.node} has booted since the {repair.action} was offered")
+    # The policy may have changed since the engine's last pass.
+    transitions.reconsider(ledger, cluster, repair)
+    if repair.attempt is None:
+        raise Conflict(f"the policy no longer allows {repair.id}")
     attempt.started_at, attempt.executor = ledger.now, by
     attempt.claim, attempt.lease_until = secrets.token_urlsafe(16), ledger.now + lease
     ledger.record(repair, "claimed", by, f"{by} claimed the {repair.action}")

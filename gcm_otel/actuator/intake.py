@@ -9,6 +9,7 @@ import msgspec
 
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide.rails import silencing
+from gcm_otel.actuator.decide.recovery import on_new_boot
 from gcm_otel.actuator.errors import Forbidden, Invalid, TooLarge
 from gcm_otel.actuator.model import Fault, Origin, Repair, State, Switch
 from gcm_otel.actuator.store import Ledger
@@ -93,9 +94,9 @@ def withdraw(
 ) -> None:
     """Take back the faults of the node's open repair that `why` has a reason for."""
     repair = ledger.open_repair(cluster.name, node)
-    if repair is None or repair.is_committed:
+    if repair is None:
         return
-    for fault in repair.live:
+    for fault in repair.pending:
         if reason := why(fault):
             fault.withdrawn = reason
             repair.revision += 1
@@ -105,7 +106,7 @@ def withdraw(
 
 def _merge(ledger: Ledger, cluster: Cluster, repair: Repair, fault: Fault) -> None:
     note = rate(ledger, cluster, repair.node, fault)
-    faults = repair.later if _comes_too_late(repair, fault) else repair.faults
+    faults = repair.later if _comes_too_late(ledger, repair, fault) else repair.faults
     alike = sum(_alike(fault, other) for other in faults if not other.withdrawn)
     if alike >= MAX_LIKE_FAULTS:
         return
@@ -123,13 +124,16 @@ def _merge(ledger: Ledger, cluster: Cluster, repair: Repair, fault: Fault) -> No
     reconsider(ledger, cluster, repair)
 
 
-def _comes_too_late(repair: Repair, fault: Fault) -> bool:
+def _comes_too_late(ledger: Ledger, repair: Repair, fault: Fault) -> bool:
     """A fault that a running action will mend closes with it. Any other needs the next repair."""
     if not repair.is_committed:
         return False
     attempt = repair.attempt
     running = repair.state is State.ACTING and attempt is not None
-    before = attempt is not None and fault.boot_id in (None, attempt.boot_id)
+    if fault.boot_id is None:
+        before = not on_new_boot(ledger.node(repair.cluster, repair.node), attempt)
+    else:
+        before = attempt is not None and fault.boot_id == attempt.boot_id
     return not (running and before and fault.action.weight <= repair.action.weight)
 
 

@@ -160,6 +160,12 @@ class Repair(msgspec.Struct, kw_only=True):
         return [fault for fault in self.faults if fault.withdrawn is None]
 
     @property
+    def pending(self) -> list[Fault]:
+        """The live faults that no action has begun for."""
+        faults = self.later if self.is_committed else self.faults
+        return [fault for fault in faults if fault.withdrawn is None]
+
+    @property
     def lead(self) -> Fault:
         """The first fault to need the heaviest action."""
         return max(self.live or self.faults, key=lambda fault: fault.action.weight)

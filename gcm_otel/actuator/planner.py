@@ -59,6 +59,14 @@ class _Gate:
         self._silences = ledger.silences(cluster.name)
         # A survey can predate our latest cordons, so those are counted from our own record.
         ours = {r.node for r in repairs if r.state.is_under_way or r.cordon is Cordon.OURS}
+        # One that has not started takes its node out anew, unless the survey shows it cordoned.
+        ours -= {
+            r.node
+            for r in repairs
+            if r.state is State.APPROVED
+            and (seen := cluster.nodes.get(r.node))
+            and seen.cordon is Cordon.NONE
+        }
         self.load = Load(
             size=cluster.size(ledger),
             out_of_service=ours | {n for n, seen in cluster.nodes.items() if not seen.in_service},
@@ -93,13 +101,15 @@ def _start(ledger: Ledger, cluster: Cluster, repair: Repair, others: list[Repair
 
 
 def _notice_release(ledger: Ledger, cluster: Cluster, repair: Repair) -> None:
-    """A person may put a node back that a closed repair had left cordoned."""
-    if repair.state.is_open or repair.cordon is not Cordon.OURS or not cluster.nodes:
+    """A person may put a node back that a closed or reopened repair had left cordoned."""
+    if repair.state.is_under_way or repair.cordon is not Cordon.OURS or not cluster.nodes:
         return
     seen = cluster.nodes.get(repair.node)
     ours = seen is not None and seen.cordon is Cordon.OURS
     if not (ours or repair.release_due) and cluster.surveyed_at > repair.updated_at:
-        repair.cordon, repair.waiting_for = Cordon.NONE, None
+        repair.cordon = Cordon.NONE
+        if not repair.state.is_open:
+            repair.waiting_for = None
         ledger.record(repair, "released", transitions.ACTUATOR, "the cordon is no longer ours")
 
 

@@ -18,6 +18,8 @@ from gcm_otel.events import Alert, Health, Heartbeat, RepairOutcome, RepairReque
 from gcm_otel.signals import SECOND, Event
 
 PAST_BOOTS_KEPT = 16
+MISSED_BOOT_NS = 900 * SECOND
+"""An unknown boot that is dated further back than this is a new one with a wrong clock."""
 MAX_ALERTS_PER_NODE = 2_000
 
 _PAYLOADS: dict[str, type[Heartbeat | Alert | RepairRequest]] = {
@@ -99,7 +101,12 @@ def _take_heartbeat(ledger: Ledger, cluster: Cluster, beat: Heartbeat, sent_ns: 
     if beat.boot_id in past_boots or (same_boot and 0 < same_boot.sent_ns - sent_ns < 60 * SECOND):
         return
     if before and not same_boot:
-        past_boots = [*past_boots, before.boot_id][-PAST_BOOTS_KEPT:]
+        if not 0 < before.sent_ns - sent_ns < MISSED_BOOT_NS:
+            past_boots = [*past_boots, before.boot_id][-PAST_BOOTS_KEPT:]
+        elif ledger.now - before.seen_at <= cluster.config.policy.agent_timeout:
+            # Late word from a boot that we missed. If it is a new boot with its clock behind
+            # instead, the one that we know falls silent, and this one is then believed.
+            return
     healthy_since = (same_boot and same_boot.healthy_since) or ledger.now
     record = NodeRecord(
         cluster=cluster.name,
@@ -157,9 +164,9 @@ def _take_alert(ledger: Ledger, cluster: Cluster, alert: Alert) -> None:
 def _update_evidence(ledger: Ledger, cluster: Cluster, alert: Alert) -> None:
     """An incident's Xid can arrive after its request. Consent and the ladder go by the Xid."""
     repair = ledger.open_repair(cluster.name, alert.node)
-    if repair is None or repair.is_committed:
+    if repair is None:
         return
-    for fault in repair.live:
+    for fault in repair.pending:
         if fault.alert_id == alert.id and (fault.asked or fault.action) is alert.action:
             fault.evidence, fault.job = _evidence(alert), alert.job
             if (fault.check, fault.xid) == (alert.alert, alert.xid):

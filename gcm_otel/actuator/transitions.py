@@ -41,6 +41,9 @@ def recommend(ledger: Ledger, cluster: Cluster, node: str, faults: Sequence[Faul
         since=ledger.now,
     )
     repair.keeps_local_data = cluster.config.keeps_local_data(repair.action)
+    for earlier in ledger.current_repairs(cluster.name, node):
+        if not earlier.release_due:
+            repair.needs_person = repair.needs_person or consent.unfinished(earlier)
     ledger.record(repair, "recommended", repair.lead.requested_by, "; ".join(notes[:3]))
     reconsider(ledger, cluster, repair)
     return repair
@@ -125,7 +128,8 @@ def enter(
     repair.hold = repair.held_since = repair.waiting_for = repair.shadow = None
     if left is State.ACTING and attempt and attempt.result == "ok":
         _count_run(ledger, repair)
-    later = [fault.key for fault in repair.later]
+    next_faults = [fault for fault in repair.later if fault.withdrawn is None]
+    later = [fault.key for fault in next_faults]
     if state is State.DISMISSED:
         repair.release_due = repair.cordon is Cordon.OURS
         ledger.settle_requests(repair.id, "dismissed", but=later)
@@ -134,13 +138,8 @@ def enter(
     elif state is State.FAILED:
         repair.waiting_for = "a person: request another repair, or dismiss this one"
     ledger.record(repair, state.value, actor, note)
-    if left.is_open and not state.is_open and repair.later:
-        _follow_up(ledger, cluster, repair)
-
-
-def _follow_up(ledger: Ledger, cluster: Cluster, repair: Repair) -> None:
-    successor = recommend(ledger, cluster, repair.node, repair.later)
-    ledger.move_requests([fault.key for fault in repair.later], successor.id)
+    if left.is_open and not state.is_open and next_faults:
+        ledger.move_requests(later, recommend(ledger, cluster, repair.node, next_faults).id)
 
 
 def _count_run(ledger: Ledger, repair: Repair) -> None:

@@ -32,6 +32,7 @@ class FakeNode:
     stubborn: list = field(default_factory=list)
     """Jobs that refuse a drain."""
     boots: int = 1
+    booted_at: float = START - 1000
     rebooting: bool = False
     responsive: bool = True
     machine: str = ""
@@ -47,6 +48,8 @@ class FakeScheduler:
     def __init__(self, count):
         self.nodes = {f"n{n}": FakeNode(machine=f"m{n}") for n in range(1, count + 1)}
         self.down = False
+        self.tells = None
+        """`boot_id` as Kubernetes does, or `booted_at` as Slurm does."""
         self.calls = []
         """Each change, as (verb, node)."""
         self.reboots = Counter()
@@ -85,6 +88,8 @@ class FakeScheduler:
             occupants=jobs,
             rebooting=n.rebooting,
             boot=str(n.boots),
+            boot_id=f"{node}-boot-{n.boots}" if self.tells == "boot_id" else None,
+            booted_at=n.booted_at if self.tells == "booted_at" else None,
         )
 
     async def cordon(self, node, reason):
@@ -207,6 +212,7 @@ class Simulation:
         self.now += 1
         fake = self.nodes[node]
         fake.boots, fake.rebooting, fake.machine = fake.boots + 1, False, machine or fake.machine
+        fake.booted_at = self.now
         if health:
             self.heartbeat(node, health)
 

@@ -3,6 +3,8 @@
 from typing import TypeVar
 
 from gcm_otel.actuator.config import ClusterConfig
+from gcm_otel.actuator.decide.moves import listed
+from gcm_otel.actuator.decide.recovery import unproven
 from gcm_otel.actuator.methods import ByPerson
 from gcm_otel.actuator.model import Consent, Fault, Origin, Repair
 from gcm_otel.actuator.policy import Approval, Mode
@@ -43,7 +45,24 @@ def lapse(repair: Repair, consent: Consent) -> str | None:
             return f"{fault.title} came after {consent.by} chose {consent.action}"
     if needed.weight < consent.needed.weight and consent.action is consent.needed:
         return f"the fault that needed {consent.action} is gone"
+    if consent.shown and not any(fault.key in consent.shown for fault in repair.live):
+        return f"the faults that {consent.by} approved {consent.action} for are gone"
     return None
+
+
+def unfinished(earlier: Repair) -> str | None:
+    """Why only a person may start the next repair, which would lift this closed one's cordon."""
+    carried_out = earlier.attempt is not None and earlier.attempt.result == "ok"
+    dropped = [fault for fault in earlier.later if fault.withdrawn]
+    if earlier.action is Action.REMOVE and carried_out:
+        why = "removed the node"
+    elif earlier.live and not carried_out and earlier.action is not Action.REBOOT:
+        why = f"has yet to {earlier.action} the node for {earlier.lead.title}"
+    elif untested := [*unproven(earlier), *(f.title for f in dropped if f.needs_load)]:
+        why = f"left {listed(untested)} untested under load"
+    else:
+        return None
+    return f"{earlier.id} {why}, and this repair would put it back in service"
 
 
 def _fits(line: Approval, fault: Fault, action: Action) -> bool:

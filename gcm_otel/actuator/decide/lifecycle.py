@@ -3,12 +3,13 @@
 A step may note what it has learnt on the repair. Its state changes only by the move returned.
 """
 
+import math
 from collections.abc import Callable
 
 from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Move, Wait, fail, listed
 from gcm_otel.actuator.decide.recovery import acted, rejoining, validating
 from gcm_otel.actuator.methods import ByPerson, BySubscriber
-from gcm_otel.actuator.model import Attempt, Repair, State
+from gcm_otel.actuator.model import Attempt, NodeRecord, Repair, State
 from gcm_otel.schedulers.base import Cordon, NodeState
 
 MAX_JOBS_KEPT = 100
@@ -99,12 +100,14 @@ def _doubt(repair: Repair, facts: Facts, seen: NodeState) -> str | None:
     for fault in repair.live:
         if fault.boot_id is None:
             return None  # One fault that is sure to stand is reason enough.
-        if facts.live_agent:
+        if facts.live_agent and not _outdated(facts.live_agent, repair, seen):
             same_boot = facts.live_agent.boot_id == fault.boot_id
         elif seen.boot_id:
             same_boot = seen.boot_id == fault.boot_id
         elif seen.booted_at:
-            same_boot = seen.booted_at < fault.received_at
+            # A request can arrive late, so a heartbeat from its boot is the better date.
+            known = agent.seen_at if agent and agent.boot_id == fault.boot_id else math.inf
+            same_boot = seen.booted_at < min(fault.received_at, known)
         else:  # Only a person who approved it when the agent had fallen silent can vouch.
             heard = agent.seen_at if agent else fault.received_at
             silent_at = heard + facts.cluster.policy.agent_timeout
@@ -112,6 +115,19 @@ def _doubt(repair: Repair, facts: Facts, seen: NodeState) -> str | None:
         if same_boot:
             return None
     return "word that the node is still in the boot that had the fault"
+
+
+def _outdated(agent: NodeRecord, repair: Repair, seen: NodeState) -> bool:
+    """The scheduler knows of a boot that the agent's last heartbeat may be from before."""
+    if seen.boot_id not in (None, agent.boot_id):
+        return repair.state is State.DRAINING and agent.seen_at < repair.since
+    return seen.booted_at is not None and seen.booted_at > agent.seen_at
+
+
+def booted_since(attempt: Attempt | None, seen: NodeState) -> bool:
+    """Since the action was put on offer."""
+    before = attempt.scheduler_boot if attempt else None
+    return bool(before and seen.boot and seen.boot != before)
 
 
 def _begin(repair: Repair, facts: Facts, seen: NodeState) -> Go:
@@ -135,6 +151,8 @@ def _begin(repair: Repair, facts: Facts, seen: NodeState) -> Go:
 def _on_offer(repair: Repair, facts: Facts, seen: NodeState) -> Move:
     """No subscriber has claimed the action, so all that was checked must still hold."""
     changed = facts.stop.reason if facts.stop else _doubt(repair, facts, seen)
+    if booted_since(repair.attempt, seen):
+        changed = "the node has booted since"
     if changed or seen.occupants:
         repair.attempt = None
         return Go(State.WAITING, f"the offer is withdrawn: {changed or 'the node is not empty'}")

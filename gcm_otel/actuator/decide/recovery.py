@@ -5,6 +5,7 @@ from gcm_otel.actuator.methods import ValidateByAgent
 from gcm_otel.actuator.model import Attempt, NodeRecord, Repair, State
 from gcm_otel.events import Action, Health
 from gcm_otel.schedulers.base import Cordon
+from gcm_otel.signals import SECOND
 
 
 def acted(repair: Repair, attempt: Attempt, facts: Facts) -> Move:
@@ -12,7 +13,7 @@ def acted(repair: Repair, attempt: Attempt, facts: Facts) -> Move:
     action, method = repair.action, facts.cluster.method(repair.action)
     overdue = facts.now - (attempt.ended_at or attempt.started_at or 0) > method.timeout
     rebooted = _rebooted(attempt, facts)
-    if facts.agent and _on_new_boot(facts.agent, attempt):
+    if facts.agent and on_new_boot(facts.agent, attempt):
         attempt.new_machine = attempt.new_machine or facts.agent.hardware_id
     if attempt.result == "failed":
         return fail(f"the {action} failed: {attempt.message}")
@@ -27,7 +28,9 @@ def acted(repair: Repair, attempt: Attempt, facts: Facts) -> Move:
             return fail(f"the node did not boot within {method.timeout} of the {action}")
         return Wait("the node to boot")
     if attempt.method == "person":
-        return Wait(f"a person to {action} the node and report the result")
+        back = facts.seen is not None and facts.seen.cordon is Cordon.NONE
+        warning = "; take care: someone has put it back in service" if back else ""
+        return Wait(f"a person to {action} the node and report the result{warning}")
     if attempt.result is None and facts.now < (attempt.lease_until or 0) and not overdue:
         return Wait(f"{attempt.executor} to report the result")
     return _unknown(repair, attempt, facts, rebooted, overdue)
@@ -50,11 +53,14 @@ def _unknown(repair: Repair, attempt: Attempt, facts: Facts, rebooted: bool, ove
 def _rebooted(attempt: Attempt, facts: Facts) -> bool:
     seen = facts.seen
     if seen and not seen.rebooting and seen.boot and attempt.scheduler_boot:
-        return seen.boot != attempt.scheduler_boot or _on_new_boot(facts.agent, attempt)
-    return _on_new_boot(facts.agent, attempt)
+        # Slurm's boot time wavers by a second. One from long before the action is the old boot.
+        old = seen.booted_at is not None and seen.booted_at < (attempt.started_at or 0) - 300
+        if seen.boot != attempt.scheduler_boot and not old:
+            return True
+    return on_new_boot(facts.agent, attempt)
 
 
-def _on_new_boot(agent: NodeRecord | None, attempt: Attempt | None) -> bool:
+def on_new_boot(agent: NodeRecord | None, attempt: Attempt | None) -> bool:
     if agent is None or attempt is None or attempt.started_at is None:
         return False
     return agent.boot_id != attempt.boot_id and agent.boot_seen_at >= attempt.started_at
@@ -75,9 +81,9 @@ def validating(repair: Repair, facts: Facts) -> Move:
     if seen is None or not seen.responsive or seen.rebooting:
         lacking = "the scheduler to see the node up"
     elif isinstance(validation, ValidateByAgent):
-        if unproven := _unproven(repair):
+        if untested := unproven(repair):
             return fail(
-                f"{listed(unproven)} shows only under load, so the agent cannot validate the "
+                f"{listed(untested)} shows only under load, so the agent cannot validate the "
                 "node: test it, or configure a validation command"
             )
         lacking = lacking or _agent_doubt(repair, validation, facts)
@@ -97,7 +103,7 @@ def validating(repair: Repair, facts: Facts) -> Move:
     return Wait(lacking)
 
 
-def _unproven(repair: Repair) -> list[str]:
+def unproven(repair: Repair) -> list[str]:
     """Faults that an idle node hides. They stay behind only if it has left their machine."""
     attempt = repair.attempt
     if attempt and repair.action is Action.MIGRATE:
@@ -109,8 +115,11 @@ def _unproven(repair: Repair) -> list[str]:
 
 def _agent_doubt(repair: Repair, validation: ValidateByAgent, facts: Facts) -> str | None:
     agent = facts.live_agent
-    if agent is None or not (agent.seen_at >= repair.since or _on_new_boot(agent, repair.attempt)):
+    if agent is None or not (agent.seen_at >= repair.since or on_new_boot(agent, repair.attempt)):
         return "a fresh heartbeat"
+    same_boot = repair.attempt is not None and agent.boot_id == repair.attempt.boot_id
+    if same_boot and agent.sent_ns < int(repair.since * SECOND):  # It was delivered late.
+        return "a heartbeat that was sent after the action"
     if agent.health is not Health.HEALTHY:
         why = f": {listed(agent.blind_spots, 2)}" if agent.blind_spots else ""
         return f"the agent to say healthy, where it says {agent.health}{why}"
@@ -132,11 +141,18 @@ def rejoining(repair: Repair, facts: Facts) -> Move:
         return Go(end, "the node is back in service")
     if repair.later:
         return _relapse(repair)
+    by_agent = isinstance(facts.cluster.validate, ValidateByAgent)
+    if by_agent and seen is Cordon.OURS and not _is_healthy(facts.live_agent):
+        return Go(State.VALIDATING, "the agent no longer says healthy, so the cordon stays")
     if released is None:
         return Wait(repair.waiting_for or "the cordon to be lifted", Effect.RELEASE)
     if facts.now - repair.since > facts.cluster.policy.step_timeout:
         return fail(f"the node is well, but its cordon could not be lifted: {released.message}")
     return Wait(f"the cordon to be lifted: {released.message}")
+
+
+def _is_healthy(agent: NodeRecord | None) -> bool:
+    return agent is not None and agent.health is Health.HEALTHY
 
 
 def _relapse(repair: Repair) -> Go:
