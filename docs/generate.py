@@ -1,13 +1,16 @@
 """Writes docs/reference from the code: `make reference`. A test keeps the two in step."""
 
 import inspect
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import msgspec
 
 from gcm_otel import registry
+from gcm_otel.actuator.api.app import description
 from gcm_otel.actuator.config import ActuatorConfig
+from gcm_otel.actuator.telemetry import metrics as actuator_metrics
 from gcm_otel.component import Component
 from gcm_otel.config.agent import ServiceConfig
 from gcm_otel.config.describe import describe
@@ -22,6 +25,10 @@ NOTICE = "<!-- Generated from the code by `make reference`. -->"
 def pages() -> dict[str, str]:
     writers = {"settings": _settings, "metrics": _metrics, "events": _events, "alerts": _alerts}
     return {f"{name}.md": "\n\n".join([NOTICE, *write()]) + "\n" for name, write in writers.items()}
+
+
+def openapi() -> str:
+    return json.dumps(description(), indent=1) + "\n"
 
 
 def _components() -> Iterator[tuple[registry.Role, str, type[Component]]]:
@@ -60,6 +67,7 @@ def _metrics() -> Iterator[str]:
     for _, name, component in _components():
         for metric in component.metrics:
             sources.setdefault(metric, []).append(name)
+    sources |= {metric: ["actuator"] for metric in actuator_metrics.METRICS}
     yield "# Metrics"
     yield "A point also carries the attributes of its device, such as `hw.id` and `gcm.pci`."
     yield _table(
@@ -113,5 +121,5 @@ def _alerts() -> Iterator[str]:
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for page, text in pages().items():
+    for page, text in (pages() | {"openapi.json": openapi()}).items():
         (FOLDER / page).write_text(text)

@@ -13,6 +13,7 @@ from gcm_otel.actuator.methods import (
     ValidateByCommand,
     check_command,
 )
+from gcm_otel.actuator.outlets import TelemetryConfig, WebhookConfig
 from gcm_otel.actuator.policy import Policy
 from gcm_otel.config import Address, Duration, Secret, SettingError, Settings, read_document
 from gcm_otel.config.secrets import require_one
@@ -22,6 +23,7 @@ from gcm_otel.events import Action
 from gcm_otel.schedulers.hostlist import Hostlist, is_node_name
 from gcm_otel.schedulers.kubernetes.settings import KubernetesConfig
 from gcm_otel.schedulers.slurm.settings import SlurmConfig
+from gcm_otel.text import unknown
 
 
 class Role(StrEnum):
@@ -101,6 +103,11 @@ class ActuatorConfig(Settings, kw_only=True):
     clusters: dict[str, ClusterConfig] = {}
     """The clusters, by the name that their agents have as `service.cluster`. Default: any
     cluster, with no scheduler."""
+    webhooks: dict[str, WebhookConfig] = {}
+    """Subscribers that events are posted to. Each name keeps its place in the audit."""
+    telemetry: TelemetryConfig | None = None
+    """Send the actuator's metrics, audit and traces over OTLP. Default: only if
+    `OTEL_EXPORTER_OTLP_ENDPOINT`, or a signal's own variable, is set."""
 
     def __post_init__(self) -> None:
         if not self.tokens and not self.listen.is_loopback:
@@ -110,6 +117,11 @@ class ActuatorConfig(Settings, kw_only=True):
         for name in self.clusters:
             if not is_node_name(name):
                 raise SettingError("use letters, digits, dots and dashes", "clusters", name)
+        for name, webhook in self.webhooks.items():
+            for cluster in webhook.clusters:
+                if self.clusters and cluster not in self.clusters:
+                    problem = unknown("cluster", cluster, self.clusters)
+                    raise SettingError(problem, "webhooks", name, "clusters")
         for key in ("name", "token"):
             seen = set()
             for index, entry in enumerate(self.tokens):

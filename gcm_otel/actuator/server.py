@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from aiohttp import web
@@ -14,8 +14,11 @@ from gcm_otel.actuator.api.app import application
 from gcm_otel.actuator.config import ActuatorConfig
 from gcm_otel.actuator.engine import IDLE_SURVEY_SECONDS, Engine
 from gcm_otel.actuator.kubernetes_bridge import bridges
+from gcm_otel.actuator.outlets import TelemetryConfig
 from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Database
+from gcm_otel.actuator.telemetry import wanted_signals
+from gcm_otel.actuator.webhooks import Webhook
 from gcm_otel.config import Address, SettingError
 from gcm_otel.errors import InputError, explain
 
@@ -23,6 +26,8 @@ log = logging.getLogger(__name__)
 
 STOP_GRACE = 5.0
 """How long running steps get to finish, so that a restart seldom leaves a result unknown."""
+
+Duty = Callable[[], Awaitable[None]]
 
 
 @contextlib.asynccontextmanager
@@ -43,6 +48,7 @@ async def running(config: ActuatorConfig, state_dir: Path) -> AsyncIterator[tupl
         stack.push_async_callback(database.close)
         site = Site(config, database, keyring)
         stack.push_async_callback(site.close)
+        outlets = await _open_outlets(site, stack)
         # Bodies are inflated by us, under a limit.
         runner = web.AppRunner(
             application(site), access_log=None, auto_decompress=False, shutdown_timeout=5
@@ -57,15 +63,36 @@ async def running(config: ActuatorConfig, state_dir: Path) -> AsyncIterator[tupl
             raise InputError(f"cannot listen on {config.listen}: {cause}") from None
         url = f"{'https' if tls else 'http'}://{Address(host, runner.addresses[0][1])}"
         log.info("the actuator is listening on %s", url)
-        await stack.enter_async_context(_duties(site))
+        await stack.enter_async_context(_duties(site, outlets))
         yield site, url
 
 
+async def _open_outlets(site: Site, stack: contextlib.AsyncExitStack) -> list[Duty]:
+    """Webhooks and telemetry. They enrol before the API opens, so that they miss nothing."""
+    webhooks = {}
+    for name, settings in site.config.webhooks.items():
+        webhook = Webhook(site, name, settings)
+        stack.push_async_callback(webhook.close)
+        webhooks[name] = webhook.relay
+    relays = list(webhooks.values())
+    duties: list[Duty] = []
+    if signals := wanted_signals(site.config.telemetry):
+        from gcm_otel.actuator.telemetry.export import Telemetry
+
+        telemetry = Telemetry(site, site.config.telemetry or TelemetryConfig(), signals, webhooks)
+        stack.callback(telemetry.close)
+        relays += telemetry.relays
+        duties += telemetry.duties
+    for relay in relays:
+        await relay.enrol()
+    return [*(relay.run for relay in relays), *duties]
+
+
 @contextlib.asynccontextmanager
-async def _duties(site: Site) -> AsyncIterator[None]:
+async def _duties(site: Site, outlets: list[Duty]) -> AsyncIterator[None]:
     """What runs beside the API. Only the leading replica does the leader's part."""
     engine, leadership = Engine(site), site.leadership
-    leaders_part = [engine.run, *bridges(site)]
+    leaders_part = [*outlets, engine.run, *bridges(site)]
     tasks = [asyncio.create_task(leadership.while_leading(duty)) for duty in leaders_part]
     tasks += [asyncio.create_task(_keep_surveyed(site))]
     lease = asyncio.create_task(leadership.keep())

@@ -9,6 +9,8 @@ from gcm_otel.actuator.model import AuditEvent, Origin, Repair, State
 from gcm_otel.events import Action, Health
 from gcm_otel.schedulers.base import Cordon
 
+CLOUD_EVENT_TYPE = "application/cloudevents+json"
+
 
 def moment(seconds: float) -> datetime:
     return datetime.fromtimestamp(round(seconds, 3), UTC)

@@ -1,13 +1,17 @@
 """The routes, put together."""
 
+import asyncio
 import logging
+from functools import cache
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from google.rpc.status_pb2 import Status
 
+from gcm_otel.actuator.access import Right
 from gcm_otel.actuator.api import controls, decisions, events, fleet, ingest, repairs
-from gcm_otel.actuator.api.routing import MAX_BODY_BYTES, Problem, respond
+from gcm_otel.actuator.api.openapi import Json, describe_api
+from gcm_otel.actuator.api.routing import MAX_BODY_BYTES, Call, Problem, Route, respond
 from gcm_otel.actuator.errors import Refusal
 from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Ledger
@@ -15,6 +19,19 @@ from gcm_otel.actuator.store import Ledger
 log = logging.getLogger(__name__)
 
 ROUTES = [r for part in (ingest, repairs, decisions, controls, fleet, events) for r in part.ROUTES]
+
+
+@cache
+def description() -> Json:
+    return describe_api(ROUTES)
+
+
+async def show_description(_: Call) -> web.Response:
+    """Describe this API, in OpenAPI 3.1."""
+    return respond(await asyncio.to_thread(description))
+
+
+ROUTES.append(Route("GET", "/v1/openapi.json", Right.READ, show_description, returns=dict))
 
 
 def application(site: Site) -> web.Application:

@@ -171,6 +171,14 @@ ROUTES = [
         for path, handler in _SWITCHES.items()
     ),
     Route("GET", "/v1/silences", Right.READ, list_silences, CLUSTERS, returns=SilenceList),
-    Route("POST", "/v1/silences", Right.DECIDE, add_silence, body=NewSilence, returns=SilenceView),
+    Route(
+        "POST",
+        "/v1/silences",
+        Right.DECIDE,
+        add_silence,
+        body=NewSilence,
+        returns=SilenceView,
+        statuses=(201,),
+    ),
     Route("DELETE", "/v1/silences/{id}", Right.DECIDE, end_silence, returns=SilenceView),
 ]

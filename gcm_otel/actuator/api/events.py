@@ -9,7 +9,8 @@ from aiohttp import web
 
 from gcm_otel.actuator.access import Right
 from gcm_otel.actuator.api.routing import PAGING, PLACES, Call, Route, respond
-from gcm_otel.actuator.errors import Conflict, Unavailable
+from gcm_otel.actuator.errors import Conflict, Invalid, Unavailable
+from gcm_otel.actuator.event_types import check_patterns, matches
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.actuator.stream import follow
 from gcm_otel.actuator.views import CloudEvent, cloud_event
@@ -21,6 +22,11 @@ STALLED_SECONDS = 60.0
 
 async def stream_events(call: Call) -> web.StreamResponse:
     """Server-sent CloudEvents, from the start or after `Last-Event-ID`."""
+    types = call.filters("type").get("type", ["*"])
+    try:
+        check_patterns(types)
+    except ValueError as error:
+        raise Invalid(str(error)) from None
     last = await call.site.database.read(Ledger.last_event)
     resume = call.request.headers.get("Last-Event-ID") or call.request.query.get("after")
     after = last if resume == "now" else call.number("Last-Event-ID", 0, resume)
@@ -38,6 +44,7 @@ async def stream_events(call: Call) -> web.StreamResponse:
             chunks = [
                 b"id: %d\ndata: %b\n\n" % (event.sequence, msgspec.json.encode(cloud_event(event)))
                 for event in page
+                if matches(event.type, types)
             ]
             if chunks or time.monotonic() - spoke > KEEPALIVE_SECONDS:
                 spoke = time.monotonic()
@@ -60,8 +67,20 @@ async def list_audit(call: Call) -> web.Response:
 
 
 _AUDIT_QUERY = PAGING | PLACES | {"repair_id": "Only these repairs."}
-_QUERY = PLACES | {"after": "An event id, or `now`; for clients that cannot set the header."}
+_QUERY = PLACES | {
+    "type": "Only these event types, such as `gcm.repair.failed` or `gcm.breaker.*`.",
+    "after": "An event id, or `now`; for clients that cannot set the header.",
+}
 ROUTES = [
-    Route("GET", "/v1/events", Right.READ, stream_events, query=_QUERY),
+    Route(
+        "GET",
+        "/v1/events",
+        Right.READ,
+        stream_events,
+        query=_QUERY,
+        returns={"text/event-stream": str},
+        headers={"Last-Event-ID": "The id of the last event that you have handled."},
+        refusals=(409,),
+    ),
     Route("GET", "/v1/audit", Right.READ, list_audit, query=_AUDIT_QUERY, returns=AuditPage),
 ]

@@ -61,4 +61,6 @@ async def ingest(call: Call) -> web.Response:
     return web.Response(body=response.SerializeToString(), content_type=PROTOBUF)
 
 
-ROUTES = [Route("POST", "/v1/logs", Right.REPORT, ingest)]
+_OTLP = {PROTOBUF: bytes, JSON: dict}
+_REPLIES = _OTLP | {REPLY_TYPE: Reply}
+ROUTES = [Route("POST", "/v1/logs", Right.REPORT, ingest, body=_OTLP, returns=_REPLIES)]

@@ -96,7 +96,15 @@ async def show_repair(call: Call) -> web.Response:
 
 _FILTERS = PLACES | {"state": "Only these states; `open` stands for all but the last three."}
 ROUTES = [
-    Route("POST", "/v1/repairs", Right.REQUEST, request_repair, body=NewRepair, returns=RepairView),
+    Route(
+        "POST",
+        "/v1/repairs",
+        Right.REQUEST,
+        request_repair,
+        body=NewRepair,
+        returns=RepairView,
+        statuses=(200, 201),
+    ),
     Route(
         "GET", "/v1/repairs", Right.READ, list_repairs, query=PAGING | _FILTERS, returns=RepairPage
     ),

@@ -142,7 +142,12 @@ class Route:
     """The parameters that it takes, each with its meaning."""
     body: Any = None
     returns: Any = None
-    """The types of its JSON body and answer."""
+    """The types of its JSON body and answer, or a type for each media type."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    statuses: tuple[int, ...] = (200,)
+    """Those of success."""
+    refusals: tuple[int, ...] = ()
+    """Any beyond those that follow from having a body, a cluster or an id."""
 
     def bind(self, site: Site) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def handle(request: web.Request) -> web.StreamResponse:

@@ -1,0 +1,33 @@
+"""The types of the audit's events, and choosing among them."""
+
+from collections.abc import Iterable
+
+from gcm_otel.actuator.model import State
+from gcm_otel.text import unknown
+
+_REPAIR_NEWS = "merged withdrawn held shadowed claimed acted released superseded"
+_NAMES = {
+    "repair": " ".join([*State, _REPAIR_NEWS]),
+    "request": "ignored",
+    "alert": "opened resolved",
+    "cluster": "paused resumed",
+    "breaker": "opened reset",
+    "silence": "added ended",
+    "machine": "retired revalidated",
+}
+EVENT_TYPES = [f"gcm.{group}.{name}" for group, names in _NAMES.items() for name in names.split()]
+
+
+def matches(event_type: str, patterns: Iterable[str]) -> bool:
+    """A pattern is a type, or its beginning and `*`."""
+    return any(
+        event_type.startswith(pattern[:-1]) if pattern.endswith("*") else event_type == pattern
+        for pattern in patterns
+    )
+
+
+def check_patterns(patterns: Iterable[str]) -> None:
+    """Raises `ValueError`, since a misspelt filter would pass nothing and never say so."""
+    for pattern in patterns:
+        if not any(matches(event_type, [pattern]) for event_type in EVENT_TYPES):
+            raise ValueError(unknown("event type", pattern[:100], EVENT_TYPES))

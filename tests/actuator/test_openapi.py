@@ -1,0 +1,136 @@
+import json
+import re
+import time
+
+import jsonschema
+import openapi_spec_validator
+import pytest
+
+from docs import generate
+from gcm_otel.actuator.api.app import application, description
+from gcm_otel.actuator.api.routing import MAX_BODY_BYTES
+from gcm_otel.events import REPLY_TYPE, Health, Heartbeat
+from tests.actuator.subscribers import healing, reach
+from tests.support.actuator import Client, agent_request
+
+OPERATIONS = {(m.upper(), path) for path, item in description()["paths"].items() for m in item}
+
+
+def check(value, schema):
+    whole = schema | {"components": description()["components"]}
+    validator = jsonschema.Draft202012Validator
+    validator(whole, format_checker=validator.FORMAT_CHECKER).validate(value)
+
+
+class Checked(Client):
+    """Holds each exchange against the description."""
+
+    def __init__(self, url):
+        super().__init__(url)
+        self.succeeded = set()
+
+    def call(self, method, path, body=None, role="operator", headers=None):
+        (template,) = [
+            template
+            for known, template in OPERATIONS
+            if known == method
+            and re.fullmatch(re.sub("{.*?}", "[^/]+", template), path.split("?")[0])
+        ]
+        operation = description()["paths"][template][method.lower()]
+        with self.open(method, path, body, role, headers) as response:
+            status, media = response.status, response.headers.get_content_type()
+            described = operation["responses"][str(status)]
+            if name := described.get("$ref", "").rpartition("/")[2]:
+                described = description()["components"]["responses"][name]
+            content = described["content"][media]
+            if media == "text/event-stream":
+                answer = json.loads(next(line for line in response if line[:5] == b"data:")[5:])
+                check(answer, {"$ref": "#/components/schemas/CloudEvent"})
+            elif media.endswith("json"):
+                check(answer := json.load(response), content["schema"])
+            else:
+                answer = response.read()
+        if status < 300:
+            self.succeeded.add((method, template))
+            if isinstance(body, dict):
+                check(body, operation["requestBody"]["content"]["application/json"]["schema"])
+        return status, answer
+
+    def post(self, path, body=None, expected=200):
+        status, answer = self.call("POST", path, body)
+        assert status == expected, answer
+        return answer
+
+
+@pytest.fixture
+def checked(serve):
+    return Checked(serve(healing(migrate={"type": "subscriber"})).url)
+
+
+def test_the_description_is_valid_stored_and_whole(api):
+    served = api.get("/v1/openapi.json")
+    openapi_spec_validator.validate(served, cls=openapi_spec_validator.OpenAPIV31SpecValidator)
+    assert served == json.loads((generate.FOLDER / "openapi.json").read_text()), (
+        "run `make reference`"
+    )
+    routes = {(r.method, r.resource.canonical) for r in application(api.site).router.routes()}
+    assert {r for r in routes if r[1].startswith("/v1/")} | {("GET", "/healthz")} == OPERATIONS
+    assert all(op["summary"] for item in served["paths"].values() for op in item.values())
+
+
+def test_every_route_answers_as_described(checked):
+    api = checked
+    status, repair = api.request(action="migrate")
+    assert (status, api.request(action="migrate")[0]) == (201, 200)
+    path = f"/v1/repairs/{reach(api, repair, 'acting')['id']}"
+    claim = api.post(f"{path}/claim", {"lease_seconds": 60})["claim"]
+    api.post(f"{path}/claim", expected=409)
+    api.post(f"{path}/result", {"claim": claim, "ok": True, "hardware_id": "new"})
+    reach(api, repair, "done")
+    (machine,) = api.get("/v1/machines")["machines"]
+    sound = {"cluster": "research", "hardware_id": machine["hardware_id"], "reason": "burn-in"}
+    api.post("/v1/machines/revalidate", sound)
+
+    beat = Heartbeat(node="n002", boot_id="boot-1", hardware_id="m2", health=Health.HEALTHY)
+    assert (
+        api.report(
+            beat.event("", time.time_ns()), agent_request(node="n002").event("", time.time_ns())
+        )[0]
+        == 200
+    )
+    assert api.report(beat.event("", time.time_ns()), headers={"Accept": REPLY_TYPE})[0] == 200
+    assert api.report(beat.event("", time.time_ns()), cluster="absent")[0] == 404
+    api.post("/v1/logs", {"resourceLogs": []})
+    api.post("/v1/clusters/research/pause", {"reason": "upgrade"})
+    (asked,) = api.repairs("node=n002")
+    api.post(f"/v1/repairs/{asked['id']}/approve", {"revision": 99}, expected=409)
+    api.post(f"/v1/repairs/{asked['id']}/approve", {"revision": asked["revision"]})
+    api.post(f"/v1/repairs/{asked['id']}/dismiss", {"reason": "a drill"})
+    silence = {"cluster": "research", "reason": "upgrade", "duration": "1h"}
+    silence_id = api.post("/v1/silences", silence, expected=201)["id"]
+    for method, template in OPERATIONS:
+        if method == "GET" and "{" not in template:
+            assert api.get(template)
+    assert api.call("DELETE", f"/v1/silences/{silence_id}")[0] == 200
+    api.post("/v1/clusters/research/resume")
+    for number in range(10, 20):
+        api.request(f"n0{number}", request_id=str(number))
+    api.post("/v1/clusters/research/breaker/reset")
+    assert api.call("GET", "/v1/events?after=999999")[0] == 409
+    assert api.succeeded == OPERATIONS
+
+
+def test_every_route_refuses_as_described(checked):
+    for method, template in OPERATIONS - {("GET", "/healthz")}:
+        path = template.format(id="absent", cluster="research")
+        operation = description()["paths"][template][method.lower()]
+        assert checked.call(method, path, role=None)[0] == 401
+        assert checked.call(method, path, role="agent" if method == "GET" else "viewer")[0] == 403
+        assert checked.call(method, f"{path}?absent=1")[0] == 422
+        if "{" in template:
+            body = {"ok": True} if template.endswith("result") else None
+            assert checked.call(method, template.format(id="x", cluster="x"), body)[0] == 404
+        if "requestBody" in operation:
+            assert checked.call(method, path, b"{")[0] == 400
+            assert checked.call(method, path, b"{}", headers={"Content-Encoding": "br"})[0] == 415
+            assert checked.call(method, path, b" " * (MAX_BODY_BYTES + 1))[0] == 413
