@@ -193,7 +193,10 @@ def _take_request(ledger: Ledger, cluster: Cluster, request: RepairRequest, sent
     if not (past_boot or cleared):
         intake.submit(ledger, cluster, request.node, fault)
     elif not ledger.known_request(fault.key)[0]:
-        ledger.remember_request(cluster.name, request.node, fault, None)
+        # A boot that only looks old may yet be believed. With its key unknown, the agent is then
+        # asked for the request again.
+        if cleared or (agent and request.boot_id in agent.past_boots):
+            ledger.remember_request(cluster.name, request.node, fault, None)
         when = "in an earlier boot" if past_boot else "and has cleared"
         note = f"{fault.title} asked for {fault.action} {when}"
         actor, node = fault.requested_by, request.node

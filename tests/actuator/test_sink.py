@@ -218,3 +218,13 @@ def test_a_database_that_it_cannot_use_is_left_alone(tmp_path):
     result = gcm_otel("actuator", "-c", file)
     assert (result.returncode, "not a database" in result.stderr) == (3, True)
     assert (tmp_path / "actuator.db").read_bytes() == b"no database" * 100
+
+
+def test_a_request_from_a_boot_whose_clock_is_behind_is_asked_for_again(api):
+    api.report(heartbeat("boot-1", time_ns=10))
+    api.report(heartbeat("boot-2", time_ns=5), agent_request(boot_id="boot-2").event("", 5))
+    later = heartbeat("boot-2", time_ns=20, requests=["a1"])
+    _, reply = api.report(later, headers={"Accept": REPLY_TYPE})
+    assert [news["outcome"] for news in reply["outcomes"]] == ["unknown"]
+    api.report(agent_request(boot_id="boot-2").event("", 21))
+    assert len(api.repairs()) == 1

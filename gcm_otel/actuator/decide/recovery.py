@@ -1,5 +1,7 @@
 """The steps after an action has begun: did it happen, is the node well, and may it return."""
 
+import math
+
 from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Move, Wait, fail, listed
 from gcm_otel.actuator.methods import ValidateByAgent
 from gcm_otel.actuator.model import Attempt, NodeRecord, Repair, State
@@ -57,6 +59,8 @@ def _rebooted(attempt: Attempt, facts: Facts) -> bool:
         old = seen.booted_at is not None and seen.booted_at < (attempt.started_at or 0) - 300
         if seen.boot != attempt.scheduler_boot and not old:
             return True
+    elif seen and not seen.rebooting and (seen.booted_at or 0) > (attempt.started_at or math.inf):
+        return True  # The scheduler knew no boot when the action began.
     return on_new_boot(facts.agent, attempt)
 
 
