@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable
+from typing import Any
 
 from gcm_otel.actuator.config import ClusterConfig, NoScheduler
 from gcm_otel.actuator.store import Ledger
@@ -35,6 +36,9 @@ class Cluster:
         self, name: str, config: ClusterConfig, scheduler: Scheduler, clock: Callable[[], float]
     ) -> None:
         self.name, self.config, self.scheduler = name, config, scheduler
+        self.file_policy = config.policy
+        self.policy_document: dict[str, Any] | None = None
+        """The stored policy that `config` has in place of the file's; see `policies`."""
         self.nodes: dict[str, Presence] = {}
         """The last survey that succeeded; empty if the nodes are not known."""
         self.surveyed_at = -math.inf

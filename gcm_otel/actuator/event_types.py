@@ -13,6 +13,7 @@ _NAMES = {
     "cluster": "paused resumed",
     "breaker": "opened reset",
     "silence": "added ended",
+    "policy": "changed",
     "machine": "retired revalidated",
 }
 EVENT_TYPES = [f"gcm.{group}.{name}" for group, names in _NAMES.items() for name in names.split()]

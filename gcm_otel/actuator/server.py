@@ -5,10 +5,12 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
 
+from gcm_otel.actuator import policies
 from gcm_otel.actuator.access import Keyring, generate_tokens
 from gcm_otel.actuator.api.app import application
 from gcm_otel.actuator.config import ActuatorConfig
@@ -49,6 +51,8 @@ async def running(config: ActuatorConfig, state_dir: Path) -> AsyncIterator[tupl
         site = Site(config, database, keyring)
         stack.push_async_callback(site.close)
         outlets = await _open_outlets(site, stack)
+        for cluster in site.clusters.values():
+            await database.write(partial(policies.adopt_file, cluster=cluster))
         # Bodies are inflated by us, under a limit.
         runner = web.AppRunner(
             application(site), access_log=None, auto_decompress=False, shutdown_timeout=5

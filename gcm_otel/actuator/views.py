@@ -6,7 +6,7 @@ from typing import Any, Self
 import msgspec
 
 from gcm_otel.actuator.model import AuditEvent, Origin, Repair, State
-from gcm_otel.events import Action, Health
+from gcm_otel.events import Action
 from gcm_otel.schedulers.base import Cordon
 
 CLOUD_EVENT_TYPE = "application/cloudevents+json"
@@ -124,18 +124,6 @@ class MachineView(View, kw_only=True):
     state: str
     note: str
     updated_at: datetime
-
-
-class NodeView(View, kw_only=True):
-    cluster: str
-    node: str
-    health: Health
-    """`unknown` once its agent has been silent for `agent_timeout`."""
-    boot_id: str
-    hardware_id: str
-    blind_spots: list[str]
-    agent_version: str
-    seen_at: datetime
 
 
 class EventData(msgspec.Struct, kw_only=True):

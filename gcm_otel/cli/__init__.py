@@ -14,13 +14,31 @@ from gcm_otel.text import printable
 
 BAD_INPUT = 3
 
-COMMANDS = ("actuator", "components", "demo", "run", "scan", "status", "top", "validate", "xid")
+COMMANDS = (
+    "repairs",
+    "nodes",
+    "silences",
+    "pause",
+    "resume",
+    "breaker",
+    "policy",
+    "replay",
+    "actuator",
+    "components",
+    "demo",
+    "run",
+    "scan",
+    "status",
+    "top",
+    "validate",
+    "xid",
+)
 """Each is a module of this package with a `command`."""
 
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
+        return sorted(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:

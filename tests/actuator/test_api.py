@@ -150,7 +150,7 @@ def test_a_token_bound_to_a_node_speaks_for_no_other(serve, tmp_path):
     beat = Heartbeat(node="n002", boot_id="b", hardware_id="m", health="healthy")
     for record in (agent_request(node="n002"), beat):
         assert api.report(record.event("", 1), role="n001")[0] == 403
-    assert (api.repairs(), api.get("/v1/nodes")["nodes"]) == ([], [])
+    assert (api.repairs(), api.get("/v1/nodes?standing=healthy")["nodes"]) == ([], [])
     assert api.report(agent_request().event("", 1), role="n001")[0] == 200
     assert len(api.repairs()) == 1
 

@@ -109,8 +109,10 @@ def test_every_route_answers_as_described(checked):
     silence = {"cluster": "research", "reason": "upgrade", "duration": "1h"}
     silence_id = api.post("/v1/silences", silence, expected=201)["id"]
     for method, template in OPERATIONS:
-        if method == "GET" and "{" not in template:
-            assert api.get(template)
+        if method == "GET":
+            assert api.get(template.format(id=repair["id"], cluster="research", node="n001"))
+    assert api.call("PUT", "/v1/clusters/research/policy", {"policy": {}, "version": 9})[0] == 409
+    assert api.call("PUT", "/v1/clusters/research/policy", {"policy": {}})[0] == 200
     assert api.call("DELETE", f"/v1/silences/{silence_id}")[0] == 200
     api.post("/v1/clusters/research/resume")
     for number in range(10, 20):
@@ -122,14 +124,16 @@ def test_every_route_answers_as_described(checked):
 
 def test_every_route_refuses_as_described(checked):
     for method, template in OPERATIONS - {("GET", "/healthz")}:
-        path = template.format(id="absent", cluster="research")
+        path = template.format(id="absent", cluster="research", node="n001")
         operation = description()["paths"][template][method.lower()]
         assert checked.call(method, path, role=None)[0] == 401
         assert checked.call(method, path, role="agent" if method == "GET" else "viewer")[0] == 403
         assert checked.call(method, f"{path}?absent=1")[0] == 422
         if "{" in template:
             body = {"ok": True} if template.endswith("result") else None
-            assert checked.call(method, template.format(id="x", cluster="x"), body)[0] == 404
+            assert (
+                checked.call(method, template.format(id="x", cluster="x", node="x"), body)[0] == 404
+            )
         if "requestBody" in operation:
             assert checked.call(method, path, b"{")[0] == 400
             assert checked.call(method, path, b"{}", headers={"Content-Encoding": "br"})[0] == 415

@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 from google.rpc.status_pb2 import Status
 
 from gcm_otel.actuator.access import Right
-from gcm_otel.actuator.api import controls, decisions, events, fleet, ingest, repairs
+from gcm_otel.actuator.api import controls, decisions, events, fleet, ingest, policy, repairs
 from gcm_otel.actuator.api.openapi import Json, describe_api
 from gcm_otel.actuator.api.routing import MAX_BODY_BYTES, Call, Problem, Route, respond
 from gcm_otel.actuator.errors import Refusal
@@ -18,7 +18,9 @@ from gcm_otel.actuator.store import Ledger
 
 log = logging.getLogger(__name__)
 
-ROUTES = [r for part in (ingest, repairs, decisions, controls, fleet, events) for r in part.ROUTES]
+ROUTES = [
+    r for part in (ingest, repairs, decisions, controls, policy, fleet, events) for r in part.ROUTES
+]
 
 
 @cache

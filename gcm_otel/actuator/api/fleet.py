@@ -3,14 +3,14 @@
 import msgspec
 from aiohttp import web
 
-from gcm_otel.actuator import desk
+from gcm_otel.actuator import desk, fleet
 from gcm_otel.actuator.access import Right
 from gcm_otel.actuator.api.routing import CLUSTERS, PLACES, Body, Call, Reason, Route, respond
 from gcm_otel.actuator.errors import Invalid
-from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.fleet import NodeDetail, NodeView, Standing
 from gcm_otel.actuator.store.items import MACHINES
-from gcm_otel.actuator.views import MachineView, NodeView
-from gcm_otel.events import Health
+from gcm_otel.actuator.views import MachineView
+from gcm_otel.text import unknown
 
 
 class NodeList(msgspec.Struct):
@@ -29,19 +29,24 @@ class Revalidation(Body, kw_only=True):
 
 
 async def list_nodes(call: Call) -> web.Response:
-    """List the nodes whose agents have reported."""
-    clusters, where = call.clusters(), call.filters("node")
+    """List every node that the scheduler, an agent or a repair knows, with its standing."""
+    clusters, where = call.clusters(), call.filters("node", "standing")
+    for standing in where.get("standing", ()):
+        if standing not in list(Standing):
+            raise Invalid(unknown("standing", standing, Standing))
+    found = await call.site.database.read(
+        lambda ledger: [n for c in clusters for n in fleet.nodes(ledger, c, where.get("node"))]
+    )
+    return respond(
+        NodeList([n for n in found if n.standing in where.get("standing", list(Standing))])
+    )
 
-    def read(ledger: Ledger) -> list[NodeView]:
-        views = []
-        for cluster in clusters:
-            timeout = cluster.config.policy.agent_timeout
-            for agent in ledger.nodes({**where, "cluster": [cluster.name]}):
-                silent = ledger.now - agent.seen_at > timeout
-                views.append(NodeView.of(agent, health=Health.UNKNOWN if silent else agent.health))
-        return views
 
-    return respond(NodeList(await call.site.database.read(read)))
+async def show_node(call: Call) -> web.Response:
+    """Show a node's alerts, its repairs and its place on the ladder."""
+    cluster = call.site.cluster(call.request.match_info["cluster"])
+    node = call.request.match_info["node"]
+    return respond(await call.site.database.read(lambda db: fleet.detail(db, cluster, node)))
 
 
 async def list_machines(call: Call) -> web.Response:
@@ -65,8 +70,10 @@ async def revalidate(call: Call) -> web.Response:
     return respond(MachineView.of(machine))
 
 
+_FILTERS = PLACES | {"standing": "Only these: healthy, degraded, unknown or in_repair."}
 ROUTES = [
-    Route("GET", "/v1/nodes", Right.READ, list_nodes, PLACES, returns=NodeList),
+    Route("GET", "/v1/nodes", Right.READ, list_nodes, _FILTERS, returns=NodeList),
+    Route("GET", "/v1/clusters/{cluster}/nodes/{node}", Right.READ, show_node, returns=NodeDetail),
     Route("GET", "/v1/machines", Right.READ, list_machines, CLUSTERS, returns=MachineList),
     Route(
         "POST",

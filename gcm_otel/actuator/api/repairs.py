@@ -18,6 +18,7 @@ from gcm_otel.actuator.api.routing import (
 )
 from gcm_otel.actuator.config import Role
 from gcm_otel.actuator.errors import Invalid, NotFound
+from gcm_otel.actuator.explain import Explanation, explain
 from gcm_otel.actuator.model import Repair, State
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.actuator.views import RepairPage, RepairView, repair_view
@@ -94,6 +95,13 @@ async def show_repair(call: Call) -> web.Response:
     return respond(repair_view(repair))
 
 
+async def explain_repair(call: Call) -> web.Response:
+    """Say in plain words why a repair exists, and what it waits for."""
+    repair_id = call.request.match_info["id"]
+    repair = await call.site.database.read(lambda ledger: find_repair(ledger, repair_id))
+    return respond(explain(repair, call.site.cluster(repair.cluster).config))
+
+
 _FILTERS = PLACES | {"state": "Only these states; `open` stands for all but the last three."}
 ROUTES = [
     Route(
@@ -109,4 +117,5 @@ ROUTES = [
         "GET", "/v1/repairs", Right.READ, list_repairs, query=PAGING | _FILTERS, returns=RepairPage
     ),
     Route("GET", "/v1/repairs/{id}", Right.READ, show_repair, returns=RepairView),
+    Route("GET", "/v1/repairs/{id}/explanation", Right.READ, explain_repair, returns=Explanation),
 ]

@@ -41,6 +41,7 @@ class Database:
 
     def __init__(self, url: str, clock: Callable[[], float] = time.time) -> None:
         self.clock = clock
+        self.before_write: Callable[[Ledger], None] = lambda ledger: None
         self._inline = url == IN_MEMORY
         self._waiting: list[tuple[_Work, asyncio.Future[Any]]] = []
         self._committer: asyncio.Task[None] | None = None
@@ -123,6 +124,7 @@ class Database:
     def _commit(self, works: list[_Work]) -> tuple[list[Any], bool]:
         try:
             with _outages(), self.transaction() as ledger:
+                self.before_write(ledger)
                 results = [work(ledger) for work in works]
             return results, ledger.appended
         except Exception as error:

@@ -1,0 +1,74 @@
+"""Reading and editing a cluster's policy."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from gcm_otel.actuator import policies
+from gcm_otel.actuator.access import Right
+from gcm_otel.actuator.api.routing import Body, Call, Route, Text, respond
+from gcm_otel.actuator.views import View
+
+
+class PolicyEdit(Body, kw_only=True):
+    policy: dict[str, Any]
+    """The whole policy, as under `policy` in the config."""
+    reason: Text = ""
+    version: int | None = None
+    """The version that you started from."""
+
+
+class PolicyView(View, kw_only=True):
+    cluster: str
+    version: int
+    by: str
+    at: datetime
+    reason: str
+    changes: list[str]
+    policy: dict[str, Any]
+
+
+class PolicyHistory(msgspec.Struct):
+    versions: list[PolicyView]
+
+
+async def show_policy(call: Call) -> web.Response:
+    """Show the policy in force."""
+    cluster = call.site.cluster(call.request.match_info["cluster"])
+    version = await call.site.database.read(lambda ledger: policies.current(ledger, cluster))
+    return respond(PolicyView.of(version))
+
+
+async def edit_policy(call: Call) -> web.Response:
+    """Replace the policy. The edit stands until the config file's policy changes."""
+    cluster, asked = call.cluster(call.request.match_info["cluster"]), await call.json(PolicyEdit)
+    policy, by = policies.read_policy(asked.policy), call.caller.name
+    version = await call.site.database.write(
+        lambda ledger: policies.edit(ledger, cluster, policy, by, asked.reason, asked.version)
+    )
+    return respond(PolicyView.of(version))
+
+
+async def list_versions(call: Call) -> web.Response:
+    """List the policy's versions, the latest first."""
+    name = call.site.cluster(call.request.match_info["cluster"]).name
+    versions = await call.site.database.read(lambda ledger: policies.history(ledger, name))
+    return respond(PolicyHistory([PolicyView.of(version) for version in versions]))
+
+
+_PATH = "/v1/clusters/{cluster}/policy"
+ROUTES = [
+    Route("GET", _PATH, Right.READ, show_policy, returns=PolicyView),
+    Route(
+        "PUT",
+        _PATH,
+        Right.DECIDE,
+        edit_policy,
+        body=PolicyEdit,
+        returns=PolicyView,
+        refusals=(409,),
+    ),
+    Route("GET", f"{_PATH}/versions", Right.READ, list_versions, returns=PolicyHistory),
+]

@@ -1,0 +1,91 @@
+"""What operators are shown, and their edits to the policy."""
+
+from gcm_otel.actuator import fleet
+from gcm_otel.actuator.explain import explain
+from tests.support.actuator import actuator_config, actuator_process
+from tests.support.harness import wait_for
+
+POLICY = "/v1/clusters/research/policy"
+AUTOMATIC = {"mode": "automatic", "auto_approve": [{"action": "reboot", "alert": "burn-in"}]}
+ACTIONS = {"actions": {"reboot": {"type": "subscriber"}}}
+
+
+def test_an_edit_is_validated_versioned_audited_and_takes_effect(serve, monkeypatch):
+    monkeypatch.setenv("HIDDEN", "the actuator's secret")
+    api = serve(ACTIONS)
+    api.request()
+    assert api.get(POLICY)["policy"]["wait_for_idle"] == {"max": "2h", "do_not_interrupt": False}
+    for policy, cause in [
+        ({"cooldwn": "1m"}, 'did you mean "cooldown"'),
+        ({"mode": "${env:HIDDEN}"}, "${env:HIDDEN}"),
+    ]:
+        status, answer = api.call("PUT", POLICY, {"policy": policy})
+        assert (status, cause in answer["error"]) == (422, True)
+    assert api.call("PUT", POLICY, {"policy": AUTOMATIC}, "viewer")[0] == 403
+    _, edited = api.call("PUT", POLICY, {"policy": AUTOMATIC, "version": 1, "reason": "trusted"})
+    assert edited["changes"] == [
+        "mode: approve to automatic",
+        "auto_approve: added {action: reboot, alert: burn-in}",
+    ]
+    assert api.call("PUT", POLICY, {"policy": {}, "version": 1})[0] == 409
+    assert [(v["version"], v["by"]) for v in api.get(f"{POLICY}/versions")["versions"]] == [
+        (2, "the-operator"),
+        (1, "config file"),
+    ]
+    assert "gcm.policy.changed" in [event["type"] for event in api.get("/v1/audit")["events"]]
+    wait_for(lambda: api.repairs()[0]["approved_by"] == "policy")
+
+
+def test_an_edit_outlasts_a_restart_until_the_files_policy_changes(tmp_path):
+    config = actuator_config(tmp_path, ACTIONS)
+    with actuator_process(tmp_path, config) as api:
+        api.call("PUT", POLICY, {"policy": AUTOMATIC})
+    with actuator_process(tmp_path, config) as api:
+        assert api.request()[1]["approved_by"] == "policy"
+    config["clusters"]["research"]["policy"] = {"mode": "shadow"}
+    with actuator_process(tmp_path, config) as api:
+        assert (api.get(POLICY)["version"], api.get("/v1/clusters")["clusters"][0]["mode"]) == (
+            3,
+            "shadow",
+        )
+
+
+def test_every_node_has_a_standing_and_silence_is_not_health(simulate):
+    sim = simulate(nodes=5)
+    sim.heartbeat("n5")
+    sim.now += 600
+    sim.heartbeat("n1")
+    sim.fault("n2")
+    sim.fault("n3")
+    sim.approve("n3")
+    sim.tick()
+    found = sim.write(lambda ledger: fleet.nodes(ledger, sim.cluster))
+    assert [node.standing for node in found] == [
+        "healthy",
+        "degraded",
+        "in_repair",
+        "unknown",
+        "unknown",
+    ]
+
+
+def test_an_escalation_explains_itself_and_shows_on_the_ladder(simulate):
+    sim = simulate()
+    for _ in range(2):
+        sim.fault()
+        sim.carry_out()
+    assert (
+        explain(sim.repair(), sim.cluster.config).status
+        == "It is done: the node is back in service."
+    )
+    [rung] = sim.write(lambda ledger: fleet.detail(ledger, sim.cluster, "n1")).ladder
+    assert (rung.xid, rung.runs, rung.next) == (119, {"reboot": 2}, "reprovision")
+    sim.fault(job={"gcm.job.id": "81234", "gcm.job.user": "u1"})
+    words = explain(sim.repair(), sim.cluster.config)
+    assert (words.headline, words.jobs) == (
+        "Reprovision n1 for GpuXid (Xid 119)",
+        ["job 81234 of u1"],
+    )
+    assert "reboot ran twice" in words.why[0]
+    assert "Local data is lost" in words.effect
+    assert "waits for a person's decision" in words.status
