@@ -65,11 +65,14 @@ def test_an_installed_copy_runs_the_demo(route, source, environment):
     shutil.rmtree(source)
     [packages] = environment.glob("lib/*/site-packages")
     assert [path.name for path in packages.iterdir() if not path.suffix] == ["gcm_otel"]
-    [repair] = json_lines(
-        run(environment / "bin/gcm-otel", "demo", "--format", "json", cwd=environment)
-    )
-    assert repair["node"] == "simulated-01"
-    assert [fault["check"] for fault in repair["faults"]] == ["GpuXid", "RailDown"]
+    demo = run(environment / "bin/gcm-otel", "demo", "--format", "json", cwd=environment)
+    story = {}
+    for repair in json_lines(demo):
+        story.setdefault(repair["node"], []).append((repair["action"], repair["state"]))
+    assert "sim-07" not in story
+    assert story["sim-12"] == [("reboot", "done")] * 2 + [("reprovision", "recommended")]
+    assert story["sim-23"] == [("migrate", "recommended")]
+    assert sum(repair["held_by"] == "breaker" for repair in json_lines(demo)) >= 10
 
 
 def test_the_example_plugin_works_as_a_package_of_its_own(source, environment, tmp_path):

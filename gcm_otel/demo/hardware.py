@@ -24,18 +24,25 @@ class SimulatedNode:
     def __init__(self, name: str, root: Path) -> None:
         self.name, self.root = name, root
         self.kernel_log = root / "var/log/kern.log"
-        self._write("proc/sys/kernel/random/boot_id", str(uuid.uuid4()))
-        self._write("proc/uptime", "86400.00 0.00")
+        self._write("proc/uptime", "86400.00 0.00")  # Past the grace, so that no scene waits.
         self._write("var/log/kern.log", "kernel: this log is simulated")
         for rail in range(RAILS):
             self._write_rail(rail, "link_layer", "InfiniBand")
             self._write_rail(rail, "rate", "400 Gb/sec (4X NDR)")
-            self.set_rail(rail, up=True)
+        self.boot(new_machine=True)
 
-    def log_xid(self, gpu: int, code: int, text: str) -> None:
+    def boot(self, new_machine: bool = False) -> None:
+        """A rail that is down stays so until the node has another machine."""
+        self._write("proc/sys/kernel/random/boot_id", str(uuid.uuid4()))
+        if new_machine:
+            self._write("sys/class/dmi/id/product_uuid", str(uuid.uuid4()))
+            for rail in range(RAILS):
+                self.set_rail(rail, up=True)
+
+    def log_xid(self, gpu: int, code: int, text: str, times: int = 1) -> None:
         line = f"NVRM: Xid (PCI:{_pci(gpu)}): {code}, pid=4242, name=train.py, {text}"
         with self.kernel_log.open("a") as log:
-            log.write(f"{time.strftime('%b %e %T')} {self.name} kernel: {line}\n")
+            log.write(f"{time.strftime('%b %e %T')} {self.name} kernel: {line}\n" * times)
 
     def set_rail(self, rail: int, up: bool) -> None:
         self._write_rail(rail, "state", "4: ACTIVE" if up else "1: DOWN")

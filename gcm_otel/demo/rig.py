@@ -1,60 +1,113 @@
-"""Wires a real agent and a real actuator to simulated hardware, in this process."""
+"""Wires real agents and a real actuator to simulated hardware, in this process."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from pathlib import Path
 
+from gcm_otel.actuator import claims
 from gcm_otel.actuator.config import ActuatorConfig
-from gcm_otel.actuator.model import Repair
+from gcm_otel.actuator.errors import Conflict
+from gcm_otel.actuator.model import Repair, State
 from gcm_otel.actuator.server import running
 from gcm_otel.actuator.site import Site
+from gcm_otel.actuator.store import Ledger
 from gcm_otel.component import ScraperConfig
 from gcm_otel.config import Address, Duration
-from gcm_otel.config.agent import ComponentSpec, decode_agent_config
+from gcm_otel.config.agent import AgentConfig, ComponentSpec, decode_agent_config
 from gcm_otel.config.document import document_of
 from gcm_otel.demo.hardware import SimulatedGpus, SimulatedNode
-from gcm_otel.errors import ComponentError
+from gcm_otel.events import Action
 from gcm_otel.registry import Role
 from gcm_otel.runtime.agent import Agent
 from gcm_otel.runtime.state import StateStore
 
 CLUSTER = "simulated"
-PATIENCE = 60.0
+NODES = 64
+BOOT_SECONDS = 1.5
+SUBSCRIBER = "simulated-bmc"
+
+_CLUSTER = {
+    "scheduler": {"type": "none", "nodes": f"sim-[01-{NODES}]"},
+    "poll_interval": "500ms",
+    "actions": {action: {"type": "subscriber"} for action in Action},
+    "policy": {
+        "mode": "automatic",
+        "auto_approve": [{"action": "reboot", "xid": [95, 119]}],
+        "cooldown": "0s",
+    },
+}
 
 
 class Rig:
-    def __init__(self, node: SimulatedNode, agent: Agent, site: Site, url: str) -> None:
-        self.node, self.agent, self.site, self.url = node, agent, site, url
+    def __init__(self, folder: Path, site: Site, url: str) -> None:
+        self.site, self.url, self.cluster = site, url, site.cluster(CLUSTER)
+        self.tokens = folder / "tokens"
+        names = [f"sim-{number:02}" for number in range(1, NODES + 1)]
+        self.nodes = {name: SimulatedNode(name, folder / name) for name in names}
+        self.agents: dict[str, Agent] = {}
+        self._stores = {name: StateStore() for name in names}
 
     async def repairs(self) -> list[Repair]:
-        rows = await self.site.database.read(lambda ledger: ledger.repairs({}, 0, 100))
+        rows = await self.site.database.read(lambda ledger: ledger.repairs({}, 0, 10_000))
         return [repair for _, repair in rows]
 
-    async def until(self, what: str, reached: Callable[[list[Repair]], object]) -> None:
-        try:
-            async with asyncio.timeout(PATIENCE):
-                while not reached(await self.repairs()):  # noqa: ASYNC110
-                    await asyncio.sleep(0.1)
-        except TimeoutError:
-            raise ComponentError(f"the demo waited in vain for {what}") from None
+    def power_on(self, name: str) -> None:
+        config = _agent_config(self.nodes[name], self.url, self.tokens / "agent.token")
+        self.agents[name] = Agent(config, self._stores[name])
+        self.agents[name].start()
+
+    async def power_off(self, name: str) -> None:
+        if agent := self.agents.pop(name, None):
+            await agent.stop()
+
+    async def subscribe(self) -> None:
+        """Play the site's remediation service, which claims each action and carries it out."""
+        while True:
+            await asyncio.sleep(0.25)
+            for repair in await self.repairs():
+                if repair.state is State.ACTING and repair.acted_at is None:
+                    with contextlib.suppress(Conflict):  # The offer has been withdrawn.
+                        await self._carry_out(repair)
+
+    async def _carry_out(self, repair: Repair) -> None:
+        seen = await self.cluster.scheduler.inspect(repair.node)
+
+        def stored(ledger: Ledger) -> Repair:
+            return ledger.repair(repair.id) or repair
+
+        attempt = await self.site.database.write(
+            lambda db: claims.claim(db, self.cluster, stored(db), SUBSCRIBER, 60, seen)
+        )
+        await self.power_off(repair.node)
+        await asyncio.sleep(BOOT_SECONDS)
+        await self.site.database.write(
+            lambda db: claims.report(db, stored(db), SUBSCRIBER, attempt.claim, True, "", None)
+        )
+        if repair.action is not Action.REMOVE:
+            self.nodes[repair.node].boot(new_machine=repair.action is Action.MIGRATE)
+            self.power_on(repair.node)
 
 
 @contextlib.asynccontextmanager
-async def rig(folder: Path) -> AsyncIterator[Rig]:
-    node = SimulatedNode("simulated-01", folder / "node")
-    async with running(ActuatorConfig(listen=Address("127.0.0.1", 0)), folder) as (site, url):
-        agent = _agent(node, url, folder / "tokens/agent.token")
-        agent.start()
+async def rig(folder: Path, listen: Address) -> AsyncIterator[Rig]:
+    document = document_of({"listen": listen, "clusters": {CLUSTER: _CLUSTER}}, "demo")
+    async with running(document.decode(ActuatorConfig), folder) as (site, url):
+        demo = Rig(folder, site, url)
+        subscriber = asyncio.create_task(demo.subscribe())
         try:
-            yield Rig(node, agent, site, url)
+            for name in demo.nodes:
+                demo.power_on(name)
+                await asyncio.sleep(0.01)  # Spreads their timers.
+            yield demo
         finally:
-            await agent.stop()
+            subscriber.cancel()
+            await asyncio.gather(*map(demo.power_off, demo.nodes))
 
 
-def _agent(node: SimulatedNode, url: str, token_file: Path) -> Agent:
+def _agent_config(node: SimulatedNode, url: str, token_file: Path) -> AgentConfig:
     parts: dict[str, dict[str, object]] = {
-        "receivers": {"kmsg": {"path": node.kernel_log}, "infiniband": {"interval": "500ms"}},
+        "receivers": {"kmsg": {"path": node.kernel_log}, "infiniband": {"interval": "3s"}},
         "processors": {"xid": {}, "classify": {}},
         "exporters": {"actuator": {"endpoint": url, "token_file": token_file}},
     }
@@ -63,7 +116,7 @@ def _agent(node: SimulatedNode, url: str, token_file: Path) -> Agent:
     document = document_of({**parts, "service": service}, "demo")
     config = decode_agent_config(document, node.root)
     # Not an installed component, so that no real node can be configured with it.
-    gpus = ComponentSpec(SimulatedGpus, ScraperConfig(interval=Duration(1)), document)
+    gpus = ComponentSpec(SimulatedGpus, ScraperConfig(interval=Duration(10)), document)
     config.components[Role.RECEIVER]["simulated-gpus"] = gpus
     config.service.pipelines["health"].receivers.insert(0, "simulated-gpus")
-    return Agent(config, StateStore())
+    return config

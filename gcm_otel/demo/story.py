@@ -1,68 +1,128 @@
-"""What the demo does to its node. All that it prints of the result is read back."""
+"""What the demo does to its cluster. All that it says of the result is read back."""
 
-import textwrap
-from pathlib import Path
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
 
-import click
+from gcm_otel.actuator import fleet
+from gcm_otel.actuator.explain import explain
+from gcm_otel.actuator.model import Repair, State
+from gcm_otel.demo.rig import CLUSTER, Rig
+from gcm_otel.errors import ComponentError
 
-from gcm_otel.actuator.views import RepairView, repair_view
-from gcm_otel.demo.rig import Rig, rig
-from gcm_otel.events import Health
+PATIENCE = 90.0
+GSP_TIMEOUT = "Timeout after 6s of waiting for RPC response from GPU4 GSP!"
+
+Teller = Callable[[str, str], None]
+"""Takes a label and a text. A scene's title has no label."""
 
 
-async def play(folder: Path, narrate: bool) -> list[RepairView]:
-    """Returns the repairs that the actuator holds at the end."""
-    async with rig(folder) as demo:
-        node, board, told = demo.node, demo.agent.pipelines.board, set[str]()
+class Story:
+    def __init__(self, demo: Rig, tell: Teller) -> None:
+        self._demo, self._tell = demo, tell
 
-        async def scene(title: str) -> None:
-            if narrate:
-                click.secho(f"\n{title}", bold=True)
-                await _show(demo, told)
+    async def play(self, pause: float) -> None:
+        await self._until("every node's first heartbeat", self._all_healthy)
+        await self._tell_fleet()
+        for scene in (self._job_error, self._reboot, self._rail, self._relapse, self._mass_event):
+            await asyncio.sleep(pause)
+            await scene()
+        await self._summary()
 
-        await demo.until("a reading", lambda _: board.health(node.name) is Health.HEALTHY)
-        await scene(
-            f"A SIMULATED node with 8 GPUs and 8 rails reports to an actuator at {demo.url}"
+    async def _job_error(self) -> None:
+        self._tell("", "A job's own bug raises Xid 31 on sim-07")
+        self._demo.nodes["sim-07"].log_xid(3, 31, "Ch 00000008, intr 00000000. MMU Fault")
+
+        async def alerts() -> list[str]:
+            found = await self._demo.site.database.read(lambda db: db.alerts({"node": ["sim-07"]}))
+            return [f"{alert.class_}: {alert.description}" for alert in found]
+
+        await self._until("an alert", alerts)
+        self._tell("alert", (await alerts())[0])
+        self._tell("repairs", str(len(await self._repairs_of("sim-07"))))
+
+    async def _reboot(self) -> None:
+        self._tell("", "GPU 4 of sim-12 hangs, and its kernel logs Xid 119 a thousand times")
+        repair = await self._hang("sim-12", State.DONE)
+        self._tell_repair(repair)
+        self._tell("steps", " > ".join(dict.fromkeys(step.state for step in repair.history)))
+
+    async def _rail(self) -> None:
+        self._tell("", "An InfiniBand rail of sim-23 goes down")
+        self._demo.nodes["sim-23"].set_rail(5, up=False)
+        self._tell_repair(await self._reach("sim-23", 1, State.RECOMMENDED))
+
+    async def _relapse(self) -> None:
+        self._tell("", "The fault of sim-12 comes back, and after a second reboot again")
+        await self._hang("sim-12", State.DONE)
+        self._tell_repair(await self._hang("sim-12", State.RECOMMENDED))
+
+    async def _mass_event(self) -> None:
+        self._tell("", "A bad driver rollout hits sim-[41-56] at once")
+        names = [f"sim-{number}" for number in range(41, 57)]
+        for name in names:
+            self._demo.nodes[name].log_xid(4, 119, GSP_TIMEOUT)
+
+        async def settled() -> bool:
+            repairs = [repair for repair in await self._demo.repairs() if repair.node in names]
+            resting = [repair for repair in repairs if repair.hold or not repair.state.is_open]
+            return len(resting) == len(names)
+
+        await self._until("the breaker", settled)
+        controls = await self._demo.site.database.read(lambda db: db.controls(CLUSTER))
+        held = sum(repair.hold is not None for repair in await self._demo.repairs())
+        self._tell("breaker", f"open: {controls.breaker.reason}" if controls.breaker else "closed")
+        self._tell("held", f"{held} approved repairs, until a person resets it")
+
+    async def _summary(self) -> None:
+        self._tell("", "Summary of the simulation")
+        await self._tell_fleet()
+        kinds = Counter(
+            f"{r.action}, " + (f"held by the {r.hold.rail}" if r.hold else r.state)
+            for r in await self._demo.repairs()
         )
+        for kind, count in kinds.items():
+            self._tell("repairs", f"{count} {kind}")
 
-        node.log_xid(3, 31, "Ch 00000008, intr 00000000. MMU Fault: ENGINE GRAPHICS")
-        await demo.until("an alert", lambda _: board.alerts())
-        await scene("A job's own bug raises Xid 31 on GPU 3")
+    async def _hang(self, name: str, state: State) -> Repair:
+        number = len(await self._repairs_of(name)) + 1
+        self._demo.nodes[name].log_xid(4, 119, GSP_TIMEOUT, times=1000)
+        return await self._reach(name, number, state)
 
-        for _ in range(1000):
-            node.log_xid(4, 119, "Timeout after 6s of waiting for RPC response from GPU4 GSP!")
-        node.log_xid(
-            4, 154, "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)"
-        )
-        await demo.until(
-            "a repair", lambda repairs: repairs and any(a.count == 1000 for a in board.alerts())
-        )
-        await scene("GPU 4's firmware hangs, and the kernel logs Xid 119 a thousand times")
+    async def _reach(self, name: str, number: int, state: State) -> Repair:
+        """The node's `number`th repair, once it is in the state or a viewer has overtaken it."""
 
-        node.set_rail(5, up=False)
-        await demo.until("a second fault", lambda repairs: len(repairs[0].faults) > 1)
-        await scene("InfiniBand rail mlx5_5 goes down")
-        return [repair_view(repair) for repair in await demo.repairs()]
+        async def reached() -> bool:
+            repairs = (await self._repairs_of(name))[number - 1 :]
+            return bool(repairs) and (state.is_open or not repairs[0].state.is_open)
 
+        await self._until(f"a repair of {name} to be {state}", reached)
+        return (await self._repairs_of(name))[number - 1]
 
-async def _show(demo: Rig, told: set[str]) -> None:
-    report = demo.agent.report()
-    for alert in report.alerts:
-        if alert.id not in told:
-            told.add(alert.id)
-            _line(
-                "alert", f"{alert.alert}, {alert.class_}, count {alert.count}. {alert.description}"
-            )
-    _line("node", report.health.replace("_", " "))
-    repairs = await demo.repairs()
-    for repair in repairs:
-        causes = " and ".join(fault.check for fault in repair.faults)
-        _line(
-            "actuator", f"{repair.id}: {repair.action} {repair.node}, {repair.state}, for {causes}"
-        )
-    if not repairs:
-        _line("actuator", "no repair")
+    async def _repairs_of(self, name: str) -> list[Repair]:
+        return [repair for repair in await self._demo.repairs() if repair.node == name]
 
+    async def _standings(self) -> Counter[fleet.Standing]:
+        nodes = await self._demo.site.database.read(lambda db: fleet.nodes(db, self._demo.cluster))
+        return Counter(node.standing for node in nodes)
 
-def _line(label: str, text: str) -> None:
-    click.echo(textwrap.fill(text, 100, initial_indent=f"  {label:10}", subsequent_indent=" " * 12))
+    async def _all_healthy(self) -> bool:
+        return (await self._standings())[fleet.Standing.HEALTHY] == len(self._demo.nodes)
+
+    async def _tell_fleet(self) -> None:
+        counts = (await self._standings()).most_common()
+        self._tell("nodes", ", ".join(f"{n} {kind.replace('_', ' ')}" for kind, n in counts))
+
+    def _tell_repair(self, repair: Repair) -> None:
+        words = explain(repair, self._demo.cluster.config)
+        self._tell("repair", f"{words.headline} ({repair.id})")
+        self._tell("why", " ".join(words.why))
+        self._tell("status", f"{words.consent} {words.status}" if repair.consent else words.status)
+
+    async def _until(self, what: str, reached: Callable[[], Awaitable[object]]) -> None:
+        try:
+            async with asyncio.timeout(PATIENCE):
+                while not await reached():  # noqa: ASYNC110
+                    await asyncio.sleep(0.2)
+        except TimeoutError:
+            raise ComponentError(f"the story ends here, having waited in vain for {what}") from None
