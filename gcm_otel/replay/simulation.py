@@ -1,0 +1,170 @@
+"""Drives the actuator's intake, planner and driver from one moment that matters to the next."""
+
+import asyncio
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Iterator
+
+from gcm_otel.actuator import desk, driver, planner
+from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.decide.ladder import RUNGS
+from gcm_otel.actuator.methods import ByPerson, ValidateByAgent
+from gcm_otel.actuator.model import Repair, State
+from gcm_otel.actuator.policy import DAY, HOUR
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.store.database import IN_MEMORY, Database
+from gcm_otel.errors import InputError
+from gcm_otel.schedulers.base import Presence, Unscheduled
+
+from .candidates import Candidate
+from .history import audit
+from .recording import Assumptions, Recording
+from .result import Result
+from .world import SOMEONE, World
+
+RUN_ON = 7 * DAY
+"""How long after the recording's end repairs may still finish."""
+_JUST_AFTER = 0.001
+"""A timeout has run out only once it is passed."""
+
+
+def replay(recording: Recording, candidate: Candidate, assumed: Assumptions) -> Result:
+    for action in RUNGS:
+        method = candidate.config.method(action)
+        if not isinstance(method, ByPerson) and assumed.takes(action) > method.timeout:
+            raise InputError(
+                f"{candidate.name} gives {action} {method.timeout} at most, so each would fail: "
+                f"--{action}-takes is {assumed.takes(action)}"
+            )
+    database = Database(IN_MEMORY, lambda: recording.start)
+    try:
+        with database.transaction() as ledger:
+            return _Simulation(ledger, recording, candidate, assumed).run()
+    finally:
+        asyncio.run(database.close())
+
+
+class _Simulation:
+    def __init__(
+        self, ledger: Ledger, recording: Recording, candidate: Candidate, assumed: Assumptions
+    ) -> None:
+        self._ledger, self._recording, self._assumed = ledger, recording, assumed
+        self._cluster = Cluster("replay", candidate.config, Unscheduled(()), lambda: ledger.now)
+        named = sorted(recording.nodes | {record.node for record in recording.records})
+        others = (f"unnamed {n}" for n in range(assumed.nodes - len(named)))
+        self._cluster.nodes = dict.fromkeys(itertools.chain(named, others), Presence(True))
+        self._result = Result(policy=candidate.name)
+        self._world = World(ledger, self._cluster, assumed, self._result)
+
+    def run(self) -> Result:
+        ledger, world, result = self._ledger, self._world, self._result
+        records, end = deque(self._recording.records), self._recording.end + RUN_ON
+        while True:
+            world.finish_actions()
+            while records and records[0].at <= ledger.now:
+                world.deliver(records.popleft())
+            repairs = self._settle()
+            coming = (at for at in self._moments(repairs) if at > ledger.now)
+            then = min(min(coming, default=math.inf), records[0].at if records else math.inf)
+            if not repairs and then == math.inf:
+                break
+            hours = (min(then, end) - ledger.now) / HOUR
+            result.hours_out_of_service += hours * len(world.cordoned)
+            faulty = {repair.node for repair in repairs if repair.state.is_open and repair.pending}
+            result.hours_left_faulty += hours * len(faulty - world.cordoned)
+            if then > end:
+                break
+            ledger.now = then
+        result.unfinished = sum(repair.state.is_open for repair in repairs)
+        self._count_audit()
+        return result
+
+    def _settle(self) -> list[Repair]:
+        """Do all that is due now. Returns the repairs that still matter."""
+        ledger, cluster = self._ledger, self._cluster
+        cluster.surveyed_at = ledger.now
+        repairs = ledger.current_repairs(cluster.name)
+        while repairs or ledger.appended:
+            ledger.appended = False
+            self._let_people_act(repairs)
+            no_objections = dict.fromkeys(repair.id for repair in repairs)
+            nodes = planner.plan(ledger, cluster, no_objections).nodes
+            for node in sorted(nodes - self._world.running.keys()):
+                self._turn(node)
+            repairs = ledger.current_repairs(cluster.name)
+            if not ledger.appended:
+                break
+        return repairs
+
+    def _turn(self, node: str) -> None:
+        ledger, world, outcome = self._ledger, self._world, None
+        world.heartbeat(node)
+        while True:
+            sight = driver.Sight(ledger.now, world.inspect(node))
+            due = driver.advance(ledger, self._cluster, node, sight, outcome)
+            repair = ledger.open_repair(self._cluster.name, node)
+            acting = repair and repair.state is State.ACTING
+            if repair and acting and repair.attempt and repair.attempt.result is None:
+                world.begin(repair)
+                return
+            if due is None:
+                world.deliver_postponed(node)
+                return
+            outcome = world.perform(due.repair, due.effect)
+
+    def _let_people_act(self, repairs: list[Repair]) -> None:
+        ledger, cluster, assumed = self._ledger, self._cluster, self._assumed
+        breaker = ledger.controls(cluster.name).breaker
+        if breaker and breaker.at + assumed.reset_after <= ledger.now:
+            desk.reset_breaker(ledger, cluster.name, SOMEONE, "")
+        for repair in repairs:
+            if repair.since + assumed.approve_after > ledger.now:
+                continue
+            if repair.state is State.RECOMMENDED:
+                desk.approve(ledger, cluster, repair, SOMEONE)
+            elif repair.state is State.FAILED and not ledger.open_repair(cluster.name, repair.node):
+                desk.dismiss(ledger, cluster, repair, SOMEONE)
+
+    def _moments(self, repairs: list[Repair]) -> Iterator[float]:
+        """Every time at which the clock alone can change a decision. Some are past."""
+        ledger, cluster, assumed = self._ledger, self._cluster, self._assumed
+        policy, validation = cluster.config.policy, cluster.config.validate
+        if breaker := ledger.controls(cluster.name).breaker:
+            yield breaker.at + assumed.reset_after
+        yield from (running.until for running in self._world.running.values())
+        for repair in repairs:
+            if repair.state in (State.RECOMMENDED, State.FAILED):
+                yield repair.since + assumed.approve_after
+            elif repair.state is State.WAITING:
+                yield self._world.nodes[repair.node].jobs_end
+                yield (repair.started_at or repair.since) + policy.wait_for_idle.max
+            elif repair.state is State.VALIDATING:
+                yield repair.since + validation.timeout + _JUST_AFTER
+                agent = ledger.node(cluster.name, repair.node)
+                if isinstance(validation, ValidateByAgent) and agent and agent.healthy_since:
+                    yield agent.healthy_since + validation.settle + _JUST_AFTER
+            if repair.held_since is not None:
+                yield repair.held_since + policy.hold_timeout + _JUST_AFTER
+            if repair.hold and repair.hold.rail in ("cooldown", "per_node_per_day"):
+                since = ledger.now - max(DAY, policy.cooldown) - _JUST_AFTER
+                for at in ledger.action_times(cluster.name, repair.node, since):
+                    yield from (at + policy.cooldown, at + DAY + _JUST_AFTER)
+        yield from (at + HOUR + _JUST_AFTER for at in self._external_starts(repairs))
+
+    def _external_starts(self, repairs: list[Repair]) -> set[float]:
+        if not any(repair.hold and repair.hold.rail == "external_per_hour" for repair in repairs):
+            return set()
+        every = self._ledger.repairs({"cluster": [self._cluster.name]}, 0, 1 << 31)
+        return {repair.external_start for _, repair in every if repair.external_start}
+
+    def _count_audit(self) -> None:
+        types: Counter[str] = Counter()
+        held = set()
+        for event in audit(self._ledger, self._cluster.name):
+            types[event.type] += 1
+            if event.type == "gcm.repair.held" and event.repair and event.repair.hold:
+                held.add((event.repair.hold.rail, event.repair.id))
+        self._result.holds = dict(Counter(rail for rail, _ in sorted(held)))
+        self._result.breaker_trips = types["gcm.breaker.opened"]
+        self._result.failed = types["gcm.repair.failed"]
