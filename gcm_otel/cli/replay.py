@@ -121,11 +121,14 @@ def command(
             }
         )
         return
-    click.echo(f"Replayed {_clock(recording.start)} to {_clock(recording.end)} UTC\n")
+    click.echo(f"Replayed {_clock(recording.start)} to {_clock(recording.end)} UTC")
+    for role, result in zip(("Policy", "Against"), results, strict=False):
+        click.echo(f"{role}: {printable(result.policy)}")
+    click.echo()
     if listing:
         _print_repairs(results)
     print_table(
-        ["", *(result.policy for result in results), *(["difference"] if against else [])],
+        ["", "policy", *(["against", "difference"] if against else [])],
         (
             [_label(key), *(f"{own[key]:,}" for own in figures)]
             + ([f"{change[key]:+,}" if change[key] else ""] if against else [])

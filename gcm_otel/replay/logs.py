@@ -23,6 +23,8 @@ from .recording import Record, Recording
 from .timeline import UNDATED_START, Timeline
 
 BATCH_SECONDS = 5.0
+STORM_BATCH_SECONDS = 60.0
+"""Once a host has asked for a repair, the rest of its storm is folded further."""
 BATCH_SIZE = 2048
 TICK_SECONDS = 60.0
 """How soon after its last message a quiet agent sends the updates that it has held back."""
@@ -113,14 +115,15 @@ class _Host:
         self._asked: dict[str, tuple[str, int | None]] = {}
 
     def _catch_up(self, at: float, ends_boot: bool) -> Iterator[Record]:
-        due = ends_boot or at - self._fold_at >= BATCH_SECONDS or len(self._fold) >= BATCH_SIZE
+        window = STORM_BATCH_SECONDS if self._asked else BATCH_SECONDS
+        due = ends_boot or at - self._fold_at >= window or len(self._fold) >= BATCH_SIZE
         if not (self._fold and due):
             return
         now_ns = int(self._fold_at * SECOND)
         events = self._fold.drain(lambda _: (f"replay:{next(self._events)}", now_ns))
         yield from self._judge(Batch("kmsg", now_ns, events=events))
-        if at - self._fold_at > TICK_SECONDS:
-            yield from self._judge(Batch("kmsg", now_ns + int(TICK_SECONDS * SECOND)))
+        if at - self.last > TICK_SECONDS:
+            yield from self._judge(Batch("kmsg", int((self.last + TICK_SECONDS) * SECOND)))
         size = sum(alert.count for alert in self._context.board.alerts() if alert.action)
         if size != self._storm_size:
             self._stormed_at, self._storm_size = self._fold_at, size

@@ -6,6 +6,8 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterator
 
+from sqlalchemy import Connection
+
 from gcm_otel.actuator import desk, driver, planner
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide.ladder import RUNGS
@@ -39,10 +41,28 @@ def replay(recording: Recording, candidate: Candidate, assumed: Assumptions) -> 
             )
     database = Database(IN_MEMORY, lambda: recording.start)
     try:
-        with database.transaction() as ledger:
+        with database.transaction() as opened:
+            ledger = _SoleLedger(opened.connection, opened.now)
             return _Simulation(ledger, recording, candidate, assumed).run()
     finally:
         asyncio.run(database.close())
+
+
+class _SoleLedger(Ledger):
+    """No one else writes, so it can remember what each pass asks of every repair in the queue."""
+
+    def __init__(self, connection: Connection, now: float) -> None:
+        super().__init__(connection, now)
+        self._acted: dict[str, list[float]] = {}
+
+    def action_times(self, cluster: str, node: str, since: float) -> list[float]:
+        if node not in self._acted:
+            self._acted[node] = super().action_times(cluster, node, -math.inf)
+        return [at for at in self._acted[node] if at > since]
+
+    def save(self, repair: Repair) -> None:
+        self._acted.pop(repair.node, None)
+        super().save(repair)
 
 
 class _Simulation:

@@ -39,9 +39,8 @@ class Timeline:
         self._spool.executemany("INSERT INTO seen VALUES (?, ?, ?, ?)", self._rows(names, node))
 
     def first_dated(self) -> float | None:
-        at: float | None
         (at,) = self._spool.execute("SELECT min(at) FROM seen WHERE NOT undated").fetchone()
-        return at
+        return None if at is None else float(at)
 
     def by_host(self, start: float) -> Iterator[tuple[str, float, Sighting]]:
         """`start` is when the hosts of undated logs first booted."""

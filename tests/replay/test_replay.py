@@ -210,11 +210,11 @@ def test_the_time_to_settle_is_out_of_service_and_a_failure_waits_for_a_person(f
 
 def test_a_site_can_bring_its_own_rules(figures, tmp_path):
     rule = {"event": "gcm.kernel.fault", "where": {"gcm.code": 43}, "action": "reboot"}
-    pipeline = {"receivers": ["kmsg"], "processors": ["xid", "classify"], "exporters": ["stdout"]}
+    pipeline = {"receivers": ["kmsg"], "processors": ["xid", "classify"], "exporters": ["console"]}
     agent = {
         "receivers": {"kmsg": {}},
         "processors": {"xid": {}, "classify": {"rules": {"Ours": rule | {"summary": "Ours"}}}},
-        "exporters": {"stdout": {}},
+        "exporters": {"console": {}},
         "service": {"pipelines": {"logs": pipeline}},
     }
     write_yaml(tmp_path / "agent.yaml", agent)
