@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from gcm_otel import __version__
 from gcm_otel.component import Exporter, ExporterConfig
@@ -16,13 +17,18 @@ from gcm_otel.config.tls import ClientTls
 from gcm_otel.config.values import require_positive
 from gcm_otel.conventions import NODE
 from gcm_otel.errors import ComponentError, Rejected, RetryLater
-from gcm_otel.events import REPLY_TYPE, Alert, Heartbeat, RepairRequest, Reply
+from gcm_otel.events import REPLY_TYPE, Alert, GpuFacts, Health, Heartbeat, RepairRequest, Reply
+from gcm_otel.gpu.facts import GpuFactSheet
 from gcm_otel.otlp.http import HttpClient, Response
 from gcm_otel.otlp.logs import encode_logs
 from gcm_otel.signals import Batch, Event
 
 CHECK_SECONDS = 0.5
 """How soon a change of health is told, ahead of the next heartbeat."""
+GPUS_SECONDS = 3600.0
+"""How often the GPUs are told although nothing has changed."""
+COUNTERS_SECONDS = 300.0
+"""How often at most a healthy node tells counters that keep rising, such as corrected errors."""
 
 
 class Config(ExporterConfig, kw_only=True):
@@ -57,9 +63,16 @@ class ActuatorExporter(Exporter[Config]):
         self._turn = asyncio.Lock()
         self._told: Heartbeat | None = None
         self._due = 0.0
+        self._sheet = GpuFactSheet()
+        self._told_gpus: list[GpuFacts] = []
+        self._told_gpus_at = 0.0
 
     def wants_metrics(self) -> bool:
-        return False
+        return self.config.cluster_member
+
+    async def export_metrics(self, batch: Batch) -> None:
+        """No point is sent: they only tell the GPUs' identities and error counters."""
+        self._sheet.learn(batch)
 
     def wants(self, event: Event) -> bool:
         about_member = self.config.cluster_member or event.attributes.get(NODE) != self.node.name
@@ -112,12 +125,25 @@ class ActuatorExporter(Exporter[Config]):
             cluster_member=self.config.cluster_member,
         )
 
+    def _gpus_to_tell(self, heartbeat: Heartbeat) -> list[GpuFacts] | None:
+        gpus, told = self._sheet.gpus(), self._told_gpus
+        age = time.monotonic() - self._told_gpus_at
+        if heartbeat.health is not Health.HEALTHY:
+            due = gpus != told or heartbeat != self._told
+        elif age >= COUNTERS_SECONDS:
+            due = gpus != told
+        else:
+            due = _identities(gpus) != _identities(told)
+        return gpus if gpus and (due or age >= GPUS_SECONDS) else None
+
     async def _send(self, events: Sequence[Event]) -> Reply:
         """Every call leads with a fresh heartbeat, by which the actuator knows a request from a
         past boot. Heartbeats are never stored: an old one would be false evidence of health."""
         async with self._turn:
             heartbeat = self._heartbeat()
-            beat = heartbeat.event(f"{self.node.name} is {heartbeat.health}", time.time_ns())
+            gpus = self._gpus_to_tell(heartbeat)
+            body = f"{self.node.name} is {heartbeat.health}"
+            beat = replace(heartbeat, gpus=gpus).event(body, time.time_ns())
             response = await self._post([beat, *events])
             # The events are at fault only if the heartbeat passes without them. Any other refusal
             # is for a person to mend, and the outbox keeps them until then.
@@ -129,6 +155,8 @@ class ActuatorExporter(Exporter[Config]):
                 raise RetryLater(response.complaint(), response.retry_after)
             reply = _reply(response)
             self._told = heartbeat
+            if gpus:
+                self._told_gpus, self._told_gpus_at = gpus, time.monotonic()
             self._due = time.monotonic() + self.config.heartbeat * random.uniform(0.9, 1.0)
         self.status.ok()
         if reply.outcomes:
@@ -146,6 +174,10 @@ class ActuatorExporter(Exporter[Config]):
             headers = {"Authorization": f"Bearer {token}", "Accept": accept}
             self._client = HttpClient(headers, self.config.tls, compress=True)
         return await self._client.post(self._url, encode_logs(self.node.resource(), events))
+
+
+def _identities(gpus: list[GpuFacts]) -> list[GpuFacts]:
+    return [replace(gpu, counters={}) for gpu in gpus]
 
 
 def _reply(response: Response) -> Reply:

@@ -117,6 +117,32 @@ class RepairRequest(Payload, kw_only=True):
     hardware_id: str | None = None
 
 
+MAX_GPUS = 64
+
+
+class GpuFacts(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What a vendor asks about a GPU. What is left out is unknown."""
+
+    pci: str
+    uuid: str | None = None
+    serial: str | None = None
+    model: str | None = None
+    driver_version: str | None = None
+    firmware_version: str | None = None
+    state: str | None = None
+    """`ok`, `failed`, `hung`, or `absent` once no source lists it."""
+    counters: dict[str, int] = {}
+    """Such as `ecc_uncorrected`, `lifetime_ecc_uncorrected` and `remap_failed`."""
+
+    def is_same_gpu(self, other: "GpuFacts") -> bool:
+        """A GPU that is lost cannot give its UUID, and is then known by its slot."""
+        return self.uuid == other.uuid if self.uuid and other.uuid else self.pci == other.pci
+
+    def updated(self, news: "GpuFacts") -> "GpuFacts":
+        known = {k: v for k, v in msgspec.structs.asdict(news).items() if v is not None}
+        return msgspec.structs.replace(self, **known | {"counters": self.counters | news.counters})
+
+
 class Heartbeat(Payload, kw_only=True):
     """The node's present state, sent to the actuator on a timer and whenever it changes."""
 
@@ -135,6 +161,8 @@ class Heartbeat(Payload, kw_only=True):
     version: str = ""
     cluster_member: bool = True
     """False for a machine that only reports on others, and so is never repaired itself."""
+    gpus: list[GpuFacts] | None = None
+    """Sent only now and then, to keep heartbeats small."""
 
 
 class RepairOutcome(Payload, kw_only=True):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gcm_otel.actuator import intake
+from gcm_otel.actuator import hardware, intake
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.errors import Invalid, TooLarge
 from gcm_otel.actuator.model import Fault, NodeRecord, Origin
@@ -124,6 +124,8 @@ def _take_heartbeat(ledger: Ledger, cluster: Cluster, beat: Heartbeat, sent_ns: 
         boot_seen_at=same_boot.boot_seen_at if same_boot else ledger.now,
     )
     ledger.save_node(record)
+    if beat.gpus or not same_boot or same_boot.hardware_id != beat.hardware_id:
+        hardware.remember(ledger, cluster.name, beat)
     if not same_boot:
         _end_past_boots(ledger, cluster, record)
 

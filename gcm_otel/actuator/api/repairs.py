@@ -4,7 +4,7 @@ from typing import Any
 
 from aiohttp import web
 
-from gcm_otel.actuator import intake
+from gcm_otel.actuator import bundle, intake
 from gcm_otel.actuator.access import Right
 from gcm_otel.actuator.api.routing import (
     PAGING,
@@ -16,9 +16,10 @@ from gcm_otel.actuator.api.routing import (
     Text,
     respond,
 )
+from gcm_otel.actuator.bundle_view import Bundle
 from gcm_otel.actuator.config import Role
 from gcm_otel.actuator.errors import Invalid, NotFound
-from gcm_otel.actuator.explain import Explanation, explain
+from gcm_otel.actuator.explain import Explanation, effect_of, explain
 from gcm_otel.actuator.model import Repair, State
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.actuator.views import RepairPage, RepairView, repair_view
@@ -99,7 +100,33 @@ async def explain_repair(call: Call) -> web.Response:
     """Say in plain words why a repair exists, and what it waits for."""
     repair_id = call.request.match_info["id"]
     repair = await call.site.database.read(lambda ledger: find_repair(ledger, repair_id))
-    return respond(explain(repair, call.site.cluster(repair.cluster).config))
+    config = call.site.cluster(repair.cluster).config
+    words = explain(repair, config)
+    if action := call.request.query.get("action"):
+        if action not in list(Action):
+            raise Invalid(unknown("action", action[:100], Action))
+        words.effect = effect_of(Action(action), config)
+    return respond(words)
+
+
+async def bundle_repair(call: Call) -> web.Response:
+    """Gather the evidence for an RMA of the machine that a repair was about."""
+
+    def work(ledger: Ledger) -> Bundle:
+        repair = find_repair(ledger, call.request.match_info["id"])
+        cluster = call.site.cluster(repair.cluster)
+        return bundle.gather(ledger, cluster, repair.node, bundle.machine_of(repair))
+
+    return respond(await call.site.database.read(work))
+
+
+async def bundle_node(call: Call) -> web.Response:
+    """Gather the evidence for an RMA of a node's machine."""
+    cluster = call.site.cluster(call.request.match_info["cluster"])
+    node, machine = call.request.match_info["node"], call.request.query.get("hardware_id")
+    return respond(
+        await call.site.database.read(lambda ledger: bundle.gather(ledger, cluster, node, machine))
+    )
 
 
 _FILTERS = PLACES | {"state": "Only these states; `open` stands for all but the last three."}
@@ -117,5 +144,21 @@ ROUTES = [
         "GET", "/v1/repairs", Right.READ, list_repairs, query=PAGING | _FILTERS, returns=RepairPage
     ),
     Route("GET", "/v1/repairs/{id}", Right.READ, show_repair, returns=RepairView),
-    Route("GET", "/v1/repairs/{id}/explanation", Right.READ, explain_repair, returns=Explanation),
+    Route(
+        "GET",
+        "/v1/repairs/{id}/explanation",
+        Right.READ,
+        explain_repair,
+        query={"action": "Give the `effect` of this action, in place of the repair's own."},
+        returns=Explanation,
+    ),
+    Route("GET", "/v1/repairs/{id}/bundle", Right.READ, bundle_repair, returns=Bundle),
+    Route(
+        "GET",
+        "/v1/clusters/{cluster}/nodes/{node}/bundle",
+        Right.READ,
+        bundle_node,
+        query={"hardware_id": "A machine that the node was on. Default: the present one."},
+        returns=Bundle,
+    ),
 ]
