@@ -1,0 +1,68 @@
+"""`gcm-otel breaker`."""
+
+import click
+
+from gcm_otel.actuator.views import ClusterView, SwitchView
+from gcm_otel.cli.remote import (
+    Commands,
+    confirm,
+    print_list,
+    reason_option,
+    remote,
+    when,
+    yes_option,
+)
+from gcm_otel.cli.targets import list_repairs
+from gcm_otel.client import Client, route
+
+
+@click.group("breaker", cls=Commands)
+def command() -> None:
+    """See and reset the breaker, which stops repairs in a mass event."""
+
+
+@command.command()
+@remote
+def status(client: Client, cluster: str | None, output: str) -> None:
+    """Show each cluster's mode, breaker and pause switch."""
+    _print_clusters(output, client.clusters(cluster and client.cluster(cluster)))
+
+
+@command.command()
+@reason_option
+@yes_option
+@remote
+def reset(client: Client, cluster: str | None, output: str, reason: str, yes: bool) -> None:
+    """Close the breaker. The approved repairs that it held then start."""
+    name = client.cluster(cluster)
+    held = sum(repair.held_by == "breaker" for repair in list_repairs(client, name, [], "open"))
+    confirm(f"Reset the breaker of {name}? Repairs that it holds: {held}.", yes)
+    flip(client, [name], output, reason, "breaker", "reset")
+
+
+def flip(client: Client, clusters: list[str], output: str, reason: str, *switch: str) -> None:
+    """Work a switch of each cluster, and show how they then stand."""
+    paths = [route("clusters", name, *switch) for name in clusters]
+    _print_clusters(
+        output, [client.call("POST", p, ClusterView, {"reason": reason}) for p in paths]
+    )
+
+
+def _print_clusters(output: str, clusters: list[ClusterView]) -> None:
+    print_list(
+        output,
+        clusters,
+        {
+            "cluster": lambda c: c.name,
+            "mode": lambda c: c.mode,
+            "nodes": lambda c: c.nodes,
+            "repairs": lambda c: f"paused {_since(c.paused)}" if c.paused else "not paused",
+            "breaker": lambda c: f"open {_since(c.breaker)}" if c.breaker else "closed",
+            "outage": lambda c: c.outage,
+        },
+        "No cluster has reported yet.",
+    )
+
+
+def _since(switch: SwitchView) -> str:
+    return f"since {when(switch.at)}, by {switch.by}: {switch.reason}"

@@ -1,0 +1,138 @@
+"""`gcm-otel nodes`."""
+
+from collections.abc import Sequence
+
+import click
+import msgspec
+
+from gcm_otel.actuator.views import MachineView, RepairView
+from gcm_otel.cli.output import print_json, print_table
+from gcm_otel.cli.remote import (
+    Commands,
+    for_each,
+    node_names,
+    print_list,
+    remote,
+    say,
+    say_fields,
+    tell,
+    when,
+)
+from gcm_otel.cli.repairs import print_repairs
+from gcm_otel.cli.targets import list_machines, list_nodes, place_nodes
+from gcm_otel.client import Client, Json, route
+from gcm_otel.errors import InputError
+
+_IN_SERVICE = {True: "yes", False: "no", None: "unknown"}
+
+
+@click.group("nodes", cls=Commands)
+def command() -> None:
+    """See nodes, and the machines that they have left."""
+
+
+@command.command("list")
+@click.argument("nodes", nargs=-1)
+@click.option(
+    "--standing", multiple=True, help="Only these: healthy, degraded, unknown or in_repair."
+)
+@remote
+def list_(
+    client: Client, cluster: str | None, output: str, nodes: Sequence[str], standing: Sequence[str]
+) -> None:
+    """List nodes with their standing."""
+    print_list(
+        output,
+        list_nodes(client, cluster, node_names(nodes), ",".join(standing) or None),
+        {
+            "cluster": lambda n: n["cluster"],
+            "node": lambda n: n["node"],
+            "standing": lambda n: n["standing"],
+            "in service": lambda n: _IN_SERVICE[n["in_service"]],
+            "repair": lambda n: n["repair_id"] and f"{n['repair_id']} {n['repair_state']}",
+            "cause": lambda n: "; ".join([*n["alerts"], *n["blind_spots"]]) or None,
+        },
+        "No nodes.",
+    )
+
+
+@command.command()
+@click.argument("nodes", nargs=-1, required=True)
+@remote
+def show(client: Client, cluster: str | None, output: str, nodes: Sequence[str]) -> int:
+    """Show a node's alerts, its repairs and its place on the ladder."""
+
+    def one(place: tuple[str, str]) -> None:
+        detail = client.get(route("clusters", place[0], "nodes", place[1]), Json)
+        (print_json if output == "json" else _say_node)(detail)
+
+    return for_each(place_nodes(client, cluster, node_names(nodes)), one)
+
+
+def _say_node(detail: Json) -> None:
+    node = detail["node"]
+    say(f"{node['node']} of {node['cluster']}: {node['standing']}")
+    say_fields(
+        {
+            "agent says": node["health"],
+            "last heard": node["seen_at"] and when(node["seen_at"]),
+            "not seen": node["blind_spots"],
+            "in service": _IN_SERVICE[node["in_service"]],
+            "machine": node["hardware_id"],
+            "ladder": [_rung(rung) for rung in detail["ladder"]],
+        }
+    )
+    if alerts := detail["alerts"]:
+        click.echo()
+        columns = ["alert", "state", "class", "pci", "count", "description"]
+        print_table(columns, ([alert[key] for key in columns] for alert in alerts))
+    if detail["repairs"]:
+        click.echo()
+        print_repairs("table", msgspec.convert(detail["repairs"], list[RepairView]))
+
+
+def _rung(rung: Json) -> str:
+    fault = rung["alert"] if rung["xid"] is None else f"Xid {rung['xid']}"
+    runs = ", ".join(f"{action} x{count}" for action, count in rung["runs"].items())
+    return f"{fault}: {runs}; next: {rung['next'] or 'a person'}"
+
+
+@command.command()
+@click.option("-a", "--all", "everything", is_flag=True, help="Re-validated ones too.")
+@remote
+def machines(client: Client, cluster: str | None, output: str, everything: bool) -> None:
+    """List the machines that await re-validation."""
+    print_list(
+        output,
+        [m for m in list_machines(client, cluster) if everything or m.state != "revalidated"],
+        {
+            "cluster": lambda m: m.cluster,
+            "machine": lambda m: m.hardware_id,
+            "was": lambda m: m.node,
+            "state": lambda m: m.state,
+            "since": lambda m: when(m.updated_at),
+            "repair": lambda m: m.repair_id,
+            "note": lambda m: m.note,
+        },
+        "No machine awaits re-validation.",
+    )
+
+
+@command.command()
+@click.argument("ids", nargs=-1, required=True, metavar="MACHINE...")
+@click.option("--reason", required=True, help="What showed the machine to be sound.")
+@remote
+def revalidate(
+    client: Client, cluster: str | None, output: str, ids: Sequence[str], reason: str
+) -> int:
+    """Record that a machine is sound, so that nodes may rejoin on it."""
+    found = [machine for machine in list_machines(client, cluster) if machine.hardware_id in ids]
+    if absent := set(ids) - {machine.hardware_id for machine in found}:
+        raise InputError(f'no node was migrated away from a machine "{min(absent)}"')
+
+    def clear(machine: MachineView) -> None:
+        body = {"cluster": machine.cluster, "hardware_id": machine.hardware_id, "reason": reason}
+        done = client.call("POST", "/v1/machines/revalidate", MachineView, body)
+        tell(output, done, f"{done.hardware_id} is re-validated")
+
+    return for_each(found, clear)

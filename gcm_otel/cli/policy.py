@@ -1,0 +1,102 @@
+"""`gcm-otel policy`."""
+
+from pathlib import Path
+
+import click
+import yaml
+
+from gcm_otel.actuator.policy import Policy
+from gcm_otel.cli.output import print_json
+from gcm_otel.cli.remote import (
+    Commands,
+    confirm,
+    print_list,
+    reason_option,
+    remote,
+    say,
+    tell,
+    when,
+    yes_option,
+)
+from gcm_otel.client import Client, Json, route
+from gcm_otel.config import read_document
+from gcm_otel.errors import InputError
+
+
+@click.group("policy", cls=Commands)
+def command() -> None:
+    """See and change what may be repaired without a person."""
+
+
+@command.command()
+@remote
+def show(client: Client, cluster: str | None, output: str) -> None:
+    """Print the policy in force, as YAML that `apply` takes."""
+    current = client.get(route("clusters", client.cluster(cluster), "policy"), Json)
+    if output == "json":
+        print_json(current)
+        return
+    say(f"# Version {current['version']} of {current['cluster']}, by {current['by']}")
+    text = yaml.safe_dump(current["policy"], sort_keys=False, default_flow_style=None)
+    click.echo(text.replace("$", "$$"), nl=False)  # The reader expands variables.
+
+
+@command.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@reason_option
+@click.option("--if-version", type=int, help="Refuse unless this version is still in force.")
+@click.option("--dry-run", is_flag=True, help="Show the changes, and make none.")
+@yes_option
+@remote
+def apply(
+    client: Client,
+    cluster: str | None,
+    output: str,
+    file: Path,
+    reason: str,
+    if_version: int | None,
+    dry_run: bool,
+    yes: bool,
+) -> None:
+    """Replace the whole policy with FILE, which is what a config has under `policy`.
+
+    It stands until the policy in the actuator's config file changes.
+    """
+    from gcm_otel.actuator.policies import as_document, differences
+
+    document = read_document(file)
+    if document.value is None:
+        raise InputError(f"{file} is empty: for the default policy, write {{}}")
+    policy = as_document(document.decode(Policy))
+    path = route("clusters", client.cluster(cluster), "policy")
+    current = client.get(path, Json)
+    changes = differences(current["policy"], policy)
+    for change in changes:
+        say(change, err=output == "json")
+    if dry_run:
+        tell(output, {"changes": changes}, "A dry run: nothing was changed.")
+        return
+    if changes:
+        confirm(f"Apply this to {current['cluster']}?", yes)
+    version = current["version"] if if_version is None else if_version
+    new = client.call("PUT", path, Json, {"policy": policy, "reason": reason, "version": version})
+    tell(output, new, f"Version {new['version']} is {'now' if changes else 'still'} in force.")
+
+
+@command.command()
+@remote
+def history(client: Client, cluster: str | None, output: str) -> None:
+    """List the policy's versions, the latest first."""
+    path = route("clusters", client.cluster(cluster), "policy", "versions")
+    print_list(
+        output,
+        client.get(path, Json)["versions"],
+        {
+            "version": lambda v: v["version"],
+            "at": lambda v: when(v["at"]),
+            "by": lambda v: v["by"],
+            "reason": lambda v: v["reason"] or None,
+            "changes": lambda v: "; ".join(v["changes"]) or None,
+        },
+        "The policy has never been changed.",
+    )

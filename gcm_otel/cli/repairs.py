@@ -1,0 +1,296 @@
+"""`gcm-otel repairs`."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+import msgspec
+
+from gcm_otel.actuator.model import State
+from gcm_otel.actuator.views import RepairView
+from gcm_otel.cli.output import print_json
+from gcm_otel.cli.remote import (
+    Commands,
+    confirm,
+    for_each,
+    node_names,
+    print_list,
+    reason_option,
+    remote,
+    say,
+    say_fields,
+    tell,
+    when,
+    yes_option,
+)
+from gcm_otel.cli.repairs_bundle import bundle
+from gcm_otel.cli.repairs_watch import watch
+from gcm_otel.cli.targets import find_repairs, list_repairs, place_nodes
+from gcm_otel.client import Client, Json, Refused, route
+from gcm_otel.errors import InputError
+from gcm_otel.events import Action
+
+ACTIONS = click.Choice([action.value for action in Action])
+targets_argument = click.argument("targets", nargs=-1, required=True, metavar="REPAIR|NODES...")
+revision_option = click.option(
+    "--revision", type=int, help="Refuse unless the repair is still at this revision."
+)
+
+
+@click.group("repairs", cls=Commands)
+def command() -> None:
+    """See and decide on repairs.
+
+    A node's name, or a hostlist, can stand in for a repair's id.
+    """
+
+
+@command.command("list")
+@click.argument("nodes", nargs=-1)
+@click.option("--state", multiple=True, help="Only these states, such as open or failed.")
+@click.option("-a", "--all", "everything", is_flag=True, help="Past repairs too.")
+@remote
+def list_(
+    client: Client,
+    cluster: str | None,
+    output: str,
+    nodes: Sequence[str],
+    state: Sequence[str],
+    everything: bool,
+) -> None:
+    """List the repairs that are open, or that failed and still hold their node."""
+    current = not (state or everything)
+    states = "open,failed" if current else ",".join(state) or None
+    found = list_repairs(client, cluster, node_names(nodes), states)
+    if current:
+        found = [repair for repair in found if repair.state.is_open or repair.cordoned]
+    print_repairs(output, found)
+
+
+def print_repairs(output: str, repairs: Sequence[RepairView]) -> None:
+    print_list(
+        output,
+        repairs,
+        {
+            "id": lambda r: r.id,
+            "cluster": lambda r: r.cluster,
+            "node": lambda r: r.node,
+            "action": lambda r: r.action,
+            "state": lambda r: f"{r.state} ({r.held_by})" if r.held_by else r.state,
+            "opened": lambda r: when(r.created_at),
+            "fault": _fault,
+            "status": _status,
+        },
+        "No repairs.",
+    )
+
+
+def _fault(repair: RepairView) -> str:
+    live = [fault for fault in repair.faults if not fault.withdrawn] or repair.faults
+    return ", ".join(dict.fromkeys(f.check if f.xid is None else f"Xid {f.xid}" for f in live))
+
+
+def _status(repair: RepairView) -> str | None:
+    if not repair.state.is_open:
+        return next((step.note for step in repair.history if step.state is repair.state), None)
+    if repair.shadow:
+        return f"shadow: {repair.shadow}"
+    return (
+        repair.waiting_for
+        if repair.held_by
+        else repair.waiting_for and f"waits for {repair.waiting_for}"
+    )
+
+
+def _explanation(client: Client, repair: RepairView, action: str | None = None) -> Json:
+    return client.get(route("repairs", repair.id, "explanation"), Json, {"action": action})
+
+
+def _say_explanation(repair: RepairView, words: Json, *, err: bool = False) -> None:
+    say(f"{words['headline']}  ({repair.id}, revision {repair.revision})", err=err)
+    say_fields({key: words[key] for key in ("why", "effect", "jobs", "consent", "status")}, err=err)
+
+
+@command.command()
+@targets_argument
+@remote
+def explain(client: Client, cluster: str | None, output: str, targets: Sequence[str]) -> None:
+    """Say in plain words why a repair exists, and what it waits for."""
+    for repair in find_repairs(client, cluster, targets):
+        words = _explanation(client, repair)
+        if output == "json":
+            print_json({"id": repair.id, "node": repair.node, "revision": repair.revision, **words})
+        else:
+            _say_explanation(repair, words)
+
+
+@command.command()
+@targets_argument
+@remote
+def show(client: Client, cluster: str | None, output: str, targets: Sequence[str]) -> None:
+    """Show a repair with its evidence and its history."""
+    for repair in find_repairs(client, cluster, targets):
+        if output == "json":
+            print_json(repair)
+            continue
+        _say_explanation(repair, _explanation(client, repair))
+        say_fields({"cluster": repair.cluster, "machine": repair.hardware_id})
+        for fault in repair.faults:
+            say(f"Evidence from {fault.requested_by} at {when(fault.received_at)}")
+            say_fields({key: _plain(value) for key, value in fault.evidence.items()})
+        say("History")
+        for step in repair.history:
+            say(f"  {when(step.at)}  {step.state:11}  {step.actor}: {step.note}")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return msgspec.json.encode(value).decode() if isinstance(value, dict) else value
+
+
+def _post(client: Client, output: str, repair: RepairView, verb: str, body: Json) -> None:
+    changed = client.call("POST", route("repairs", repair.id, verb), RepairView, body)
+    tell(output, changed, f"{changed.id} ({changed.node}): {changed.history[-1].note}")
+
+
+def _to_decide(
+    client: Client, cluster: str | None, targets: Sequence[str], revision: int | None
+) -> list[RepairView]:
+    repairs = find_repairs(client, cluster, targets, current=True)
+    if revision is not None:
+        if len(repairs) > 1:
+            raise InputError(f"--revision is for one repair, and {len(repairs)} are named")
+        if (repair := repairs[0]).revision != revision:
+            raise InputError(
+                f"{repair.id} has changed since you looked, so look again: "
+                f"it is at revision {repair.revision}, not {revision}"
+            )
+    return repairs
+
+
+@command.command()
+@targets_argument
+@click.option("--action", type=ACTIONS, help="Another action than the recommended one.")
+@reason_option
+@revision_option
+@yes_option
+@remote
+def approve(
+    client: Client,
+    cluster: str | None,
+    output: str,
+    targets: Sequence[str],
+    action: str | None,
+    reason: str,
+    revision: int | None,
+    yes: bool,
+) -> int:
+    """Show repairs, and approve them as shown.
+
+    One that changes in between is refused.
+    """
+    repairs = _to_decide(client, cluster, targets, revision)
+    shown: list[RepairView] = []
+
+    def present(repair: RepairView) -> None:
+        overrides = action not in (None, repair.action)
+        if not (
+            repair.state is State.RECOMMENDED or (overrides and repair.state is State.APPROVED)
+        ):
+            who = f": {repair.approved_by} approved {repair.action}" if repair.approved_by else ""
+            raise Refused(f"{repair.id} is already {repair.state}{who}", 409)
+        # It is read after the repair, so it is never older than the revision that is sent.
+        words = _explanation(client, repair, action)
+        if overrides:
+            words["headline"] += f", but with {action} in its place"
+        _say_explanation(repair, words, err=output == "json" or _asks_elsewhere(yes))
+        shown.append(repair)
+
+    def send(repair: RepairView) -> None:
+        body = {"action": action, "reason": reason, "revision": repair.revision}
+        _post(client, output, repair, "approve", body)
+
+    status = for_each(repairs, present)
+    if shown:
+        confirm("Approve it?" if len(shown) == 1 else f"Approve these {len(shown)}?", yes)
+    return for_each(shown, send) or status
+
+
+def _asks_elsewhere(yes: bool) -> bool:
+    """The question is put on a terminal that the output does not go to."""
+    return not yes and sys.stdin.isatty() and not sys.stdout.isatty()
+
+
+@command.command()
+@targets_argument
+@reason_option
+@revision_option
+@yes_option
+@remote
+def dismiss(
+    client: Client,
+    cluster: str | None,
+    output: str,
+    targets: Sequence[str],
+    reason: str,
+    revision: int | None,
+    yes: bool,
+) -> int:
+    """Dismiss repairs that have not acted, or have failed. Their cordons are lifted."""
+    repairs = _to_decide(client, cluster, targets, revision)
+    named = ", ".join(f"{repair.action} of {repair.node}" for repair in repairs)
+    confirm(f"Dismiss the {named}?", yes)
+    return for_each(
+        repairs,
+        lambda r: _post(client, output, r, "dismiss", {"reason": reason, "revision": r.revision}),
+    )
+
+
+@command.command()
+@click.argument("nodes", nargs=-1, required=True)
+@click.option("--action", type=ACTIONS, required=True, help="The repair to ask for.")
+@click.option("--reason", required=True, help="What is wrong. It becomes the evidence.")
+@remote
+def request(
+    client: Client, cluster: str | None, output: str, nodes: Sequence[str], action: str, reason: str
+) -> int:
+    """Open a repair by hand. It then awaits approval like any other."""
+    if not reason.strip():
+        raise InputError("no repair without evidence: say what is wrong in --reason")
+
+    def ask(place: tuple[str, str]) -> None:
+        body = {"cluster": place[0], "node": place[1], "action": action, "reason": reason}
+        repair = client.call("POST", "/v1/repairs", RepairView, body)
+        tell(output, repair, f"{repair.id} ({repair.node}): {repair.action} is {repair.state}")
+
+    return for_each(place_nodes(client, cluster, node_names(nodes)), ask)
+
+
+@command.command()
+@targets_argument
+@click.option("--ok/--failed", default=None, help="How the action went.")
+@click.option("--message", default="", help="What was done, for the audit.")
+@click.option("--hardware-id", help="After a migration, the node's new machine.")
+@remote
+def result(
+    client: Client,
+    cluster: str | None,
+    output: str,
+    targets: Sequence[str],
+    ok: bool | None,
+    message: str,
+    hardware_id: str | None,
+) -> int:
+    """Report an action that was done by hand. The node is then validated."""
+    if ok is None:
+        raise InputError("say how the action went, with --ok or --failed")
+    repairs = find_repairs(client, cluster, targets, current=True)
+    if hardware_id and len(repairs) > 1:
+        raise InputError(f"--hardware-id is for one repair, and {len(repairs)} are named")
+    body = {"ok": ok, "message": message, "hardware_id": hardware_id}
+    return for_each(repairs, lambda repair: _post(client, output, repair, "result", body))
+
+
+command.add_command(watch)
+command.add_command(bundle)

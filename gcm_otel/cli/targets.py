@@ -1,0 +1,80 @@
+"""Finds the repairs and nodes that a command's arguments name."""
+
+import re
+from collections.abc import Sequence
+
+from gcm_otel.actuator.views import MachineView, RepairView
+from gcm_otel.cli.remote import node_filter, node_names, say
+from gcm_otel.client import Client, Json, route
+from gcm_otel.errors import InputError
+
+
+def is_repair_id(target: str) -> bool:
+    return re.fullmatch(r"r-[0-9a-f]{12}", target) is not None
+
+
+def list_repairs(
+    client: Client, cluster: str | None, names: Sequence[str], states: str | None = None
+) -> list[RepairView]:
+    """With no names, those of every node."""
+    query = {"cluster": cluster and client.cluster(cluster), "node": node_filter(names)}
+    wanted = set(names)
+    found = client.repairs({**query, "state": states})
+    return [repair for repair in found if not wanted or repair.node in wanted]
+
+
+def find_repairs(
+    client: Client, cluster: str | None, targets: Sequence[str], *, current: bool = False
+) -> list[RepairView]:
+    """A node stands for its open repair, else one that holds its cordon, else its latest.
+
+    With `current`, a list of several nodes passes over those that have only past repairs.
+    """
+    found = [client.get(route("repairs", t), RepairView) for t in targets if is_repair_id(t)]
+    names = node_names(target for target in targets if not is_repair_id(target))
+    by_node: dict[str, RepairView] = {}
+    repairs = list_repairs(client, cluster, names) if names else []
+    for repair in sorted(repairs, key=lambda repair: (repair.state.is_open, repair.cordoned)):
+        if (other := by_node.get(repair.node, repair)).cluster != repair.cluster:
+            both = f"{other.cluster} and {repair.cluster}"
+            raise InputError(f"{repair.node} is a node of {both}: choose with --cluster")
+        by_node[repair.node] = repair
+    if current and len(names) > 1:
+        by_node = {node: r for node, r in by_node.items() if r.state.is_open or r.cordoned}
+    found += [by_node[name] for name in names if name in by_node]
+    if not found:
+        raise InputError(f"there is no {'open ' * current}repair for {' '.join(targets)}")
+    if len(by_node) < len(names):
+        without = len(names) - len(by_node)
+        say(f"No {'open ' * current}repair for {without} of the {len(names)} nodes.", err=True)
+    return list({repair.id: repair for repair in found}.values())
+
+
+def list_nodes(
+    client: Client, cluster: str | None, names: Sequence[str], standings: str | None = None
+) -> list[Json]:
+    query = {"cluster": cluster and client.cluster(cluster), "node": node_filter(names)}
+    wanted = set(names)
+    found = client.get("/v1/nodes", Json, {**query, "standing": standings})["nodes"]
+    return [node for node in found if not wanted or node["node"] in wanted]
+
+
+def place_nodes(client: Client, cluster: str | None, names: Sequence[str]) -> list[tuple[str, str]]:
+    """Each node with its cluster before it."""
+    if cluster or len(client.clusters()) <= 1:
+        cluster = client.cluster(cluster)
+        return [(cluster, name) for name in names]
+    homes: dict[str, list[str]] = {name: [] for name in names}
+    for node in list_nodes(client, None, names):
+        homes[node["node"]].append(node["cluster"])
+    for name, clusters in homes.items():
+        if len(clusters) != 1:
+            known = " and ".join(clusters) or "no cluster so far"
+            raise InputError(f"{name} is a node of {known}: choose with --cluster")
+    return [(clusters[0], name) for name, clusters in homes.items()]
+
+
+def list_machines(client: Client, cluster: str | None) -> list[MachineView]:
+    """Those that nodes were migrated away from."""
+    query = {"cluster": cluster and client.cluster(cluster)}
+    return client.get("/v1/machines", dict[str, list[MachineView]], query)["machines"]
