@@ -12,6 +12,7 @@ from gcm_otel.actuator.access import Right
 from gcm_otel.actuator.api import controls, decisions, events, fleet, ingest, policy, repairs
 from gcm_otel.actuator.api.openapi import Json, describe_api
 from gcm_otel.actuator.api.routing import MAX_BODY_BYTES, Call, Problem, Route, respond
+from gcm_otel.actuator.console.app import mount
 from gcm_otel.actuator.errors import Refusal
 from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Ledger
@@ -45,6 +46,7 @@ def application(site: Site) -> web.Application:
     app.router.add_get("/healthz", healthz)
     for route in ROUTES:
         app.router.add_route(route.method, route.path, route.bind(site))
+    mount(app, site)
     return app
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 import msgspec
-from sqlalchemy import func, insert, select
+from sqlalchemy import Executable, func, insert, select
 
 from gcm_otel.actuator.model import AuditEvent, Repair
 from gcm_otel.actuator.store.rows import Rows, Where, matching, to_json
@@ -40,7 +40,17 @@ class AuditBook(Rows):
         query = select(events.c.sequence, events.c.body).where(
             events.c.sequence > after, *matching(events, where)
         )
-        rows = self.connection.execute(query.order_by(events.c.sequence).limit(limit))
+        return self._entries(query.order_by(events.c.sequence).limit(limit))
+
+    def latest_events(self, where: Where, limit: int, before: int = 0) -> list[AuditEvent]:
+        """The newest first."""
+        query = select(events.c.sequence, events.c.body).where(*matching(events, where))
+        if before:
+            query = query.where(events.c.sequence < before)
+        return self._entries(query.order_by(events.c.sequence.desc()).limit(limit))
+
+    def _entries(self, query: Executable) -> list[AuditEvent]:
+        rows = self.connection.execute(query)
         return [
             msgspec.structs.replace(msgspec.json.decode(body, type=AuditEvent), sequence=sequence)
             for sequence, body in rows

@@ -1,0 +1,117 @@
+"""The queue, one repair, and what a person can decide."""
+
+from typing import NamedTuple
+
+from aiohttp import web
+
+from gcm_otel.actuator.api import controls, decisions, repairs
+from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.errors import Conflict
+from gcm_otel.actuator.explain import Explanation, effect_of, explain
+from gcm_otel.actuator.methods import ByPerson
+from gcm_otel.actuator.model import Repair, State
+from gcm_otel.actuator.policy import Mode
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.views import ClusterView
+from gcm_otel.events import Action
+
+from .visit import Visit
+
+MAX_CARDS = 50
+MAX_ROWS = 200
+RECENT = 20
+_CLOSED = [state.value for state in State if not state.is_open]
+
+
+class Card(NamedTuple):
+    repair: Repair
+    cluster: Cluster
+
+    @property
+    def words(self) -> Explanation:
+        return explain(self.repair, self.cluster.config)
+
+    @property
+    def effects(self) -> dict[Action, str]:
+        return {action: effect_of(action, self.cluster.config) for action in Action}
+
+    @property
+    def in_shadow(self) -> bool:
+        return self.cluster.config.policy.mode is Mode.SHADOW
+
+    @property
+    def awaits_hands(self) -> bool:
+        attempt = self.repair.attempt
+        by_hand = attempt is not None and attempt.method == ByPerson.__struct_config__.tag
+        return self.repair.state is State.ACTING and by_hand and not (attempt and attempt.result)
+
+    @property
+    def needs_person(self) -> bool:
+        """Of the current repairs, a closed one is there because it keeps its node cordoned."""
+        state = self.repair.state
+        left_out = not state.is_open and not self.repair.release_due
+        return state is State.RECOMMENDED or self.awaits_hands or left_out
+
+
+async def queue(visit: Visit) -> web.Response:
+    clusters = {cluster.name: cluster for cluster in visit.clusters()}
+
+    def read(ledger: Ledger) -> dict[str, object]:
+        cards = [Card(r, c) for c in clusters.values() for r in ledger.current_repairs(c.name)]
+        where = {"cluster": list(clusters)}
+        closed = ledger.repairs({**where, "state": _CLOSED}, 0, RECENT, newest_first=True)
+        return {
+            "waiting": [card for card in cards if card.needs_person],
+            "moving": [card for card in cards if not card.needs_person],
+            "closed": [repair for _, repair in closed],
+            "events": ledger.latest_events(where, RECENT),
+            "clusters": [controls.cluster_view(ledger, c) for c in clusters.values()],
+        }
+
+    found = await visit.site.database.read(read)
+    return await visit.page("queue.html", max_cards=MAX_CARDS, max_rows=MAX_ROWS, **found)
+
+
+async def show(visit: Visit) -> web.Response:
+    def read(ledger: Ledger) -> tuple[Card, ClusterView]:
+        repair = repairs.find_repair(ledger, visit.request.match_info["id"])
+        cluster = visit.site.cluster(repair.cluster)
+        return Card(repair, cluster), controls.cluster_view(ledger, cluster)
+
+    card, cluster = await visit.site.database.read(read)
+    return await visit.page("repair.html", card=card, clusters=[cluster])
+
+
+async def new(visit: Visit) -> web.Response:
+
+    return await visit.page("new.html", actions=list(Action))
+
+
+async def request(visit: Visit) -> str:
+    fields = visit.fields("cluster", "node", "action", "reason")
+    repair = await visit.send(repairs.request_repair, **fields)
+    return f"/console/repairs/{repair['id']}?done=requested"
+
+
+async def approve(visit: Visit) -> str:
+    fields, repair_id = visit.fields("action", "reason"), visit.request.match_info["id"]
+    found = await visit.site.database.read(lambda ledger: repairs.find_repair(ledger, repair_id))
+    # An approval leaves the revision as it is, so a late override would replace one never seen.
+    consent = found.consent
+    if consent and fields["action"] and visit.field("approved") != consent.action:
+        raise Conflict(f"{consent.by} has approved {consent.action} since you looked")
+    repair = await visit.send(decisions.approve, revision=visit.seen("revision"), **fields)
+    return f"/console/repairs/{repair['id']}?done=approved"
+
+
+async def dismiss(visit: Visit) -> str:
+    reason = visit.field("reason")
+    repair = await visit.send(decisions.dismiss, revision=visit.seen("revision"), reason=reason)
+    return f"/console/repairs/{repair['id']}?done=dismissed"
+
+
+async def report(visit: Visit) -> str:
+    ok = {"ok": True, "failed": False}.get(visit.field("result"))
+    fields = visit.fields("message", "hardware_id")
+    repair = await visit.send(decisions.report_result, ok=ok, **fields)
+    return f"/console/repairs/{repair['id']}?done=reported"

@@ -1,0 +1,74 @@
+"""A request from a browser that has logged in."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlencode
+
+import msgspec
+from aiohttp import web
+from multidict import MultiDict
+
+from gcm_otel.actuator.access import check_reach
+from gcm_otel.actuator.api.routing import Call
+from gcm_otel.actuator.errors import Forbidden, Invalid, Refusal
+
+from .rendering import render
+
+SIMULATED = "simulated"
+"""The name of a cluster that is not real."""
+
+
+@dataclass(slots=True)
+class Visit(Call):
+    """The API's handlers take it for a call, so the console has no rules of its own."""
+
+    csrf: str
+    may_decide: bool
+    form: MultiDict[str] = field(default_factory=MultiDict)
+    refusal: Refusal | None = None
+    """Why the form was refused, for the page that is shown in answer."""
+    document: dict[str, Any] = field(default_factory=dict)
+
+    async def body(self) -> bytes:
+        return msgspec.json.encode(self.document)
+
+    async def send(self, handler: Callable[[Call], Awaitable[web.Response]], **body: Any) -> Any:
+        """Call the API with this body, less what was left blank. Returns its answer."""
+        self.document = {name: value for name, value in body.items() if value not in ("", None)}
+        answer = (await handler(self)).body
+        assert isinstance(answer, bytes)
+        return msgspec.json.decode(answer)
+
+    def field(self, name: str) -> str:
+        return self.form.get(name, "").strip()
+
+    def fields(self, *names: str) -> dict[str, str]:
+        return {name: self.field(name) for name in names}
+
+    def seen(self, name: str) -> int:
+        """The revision or version that the page showed. The API lets it be left out; we do not."""
+        if not self.field(name):
+            raise Invalid(f"the form does not say which {name} you saw: load the page again")
+        return self.number(name, 0, self.field(name))
+
+    def asked(self, name: str) -> str:
+        return self.request.query.get(name, "").strip()
+
+    def may_change(self, cluster: str, node: str | None = None) -> bool:
+        try:
+            check_reach(self.caller, cluster, node)
+        except Forbidden:
+            return False
+        return self.may_decide
+
+    def query_with(self, **changes: object) -> str:
+        query = {**self.request.query, "done": None, **changes}
+        return "?" + urlencode({name: value for name, value in query.items() if value})
+
+    async def page(self, template: str, **values: Any) -> web.Response:
+        status = self.refusal.status if self.refusal else 200
+        names = sorted(self.site.clusters)
+        return await render(
+            template, status, visit=self, names=names, simulated=SIMULATED in names, **values
+        )
