@@ -62,6 +62,7 @@ class ActuatorExporter(Exporter[Config]):
         # One call at a time, so that an older heartbeat cannot overtake a newer one.
         self._turn = asyncio.Lock()
         self._told: Heartbeat | None = None
+        self._told_urgency = 0
         self._due = 0.0
         self._sheet = GpuFactSheet()
         self._told_gpus: list[GpuFacts] = []
@@ -86,7 +87,8 @@ class ActuatorExporter(Exporter[Config]):
     async def run(self) -> None:
         while True:
             await asyncio.sleep(min(CHECK_SECONDS, self.config.heartbeat))
-            if self._heartbeat() != self._told or time.monotonic() >= self._due:
+            urgent = self.context.exchange.urgency != self._told_urgency
+            if urgent or self._heartbeat() != self._told or time.monotonic() >= self._due:
                 await self.once()
 
     async def once(self) -> None:
@@ -143,7 +145,9 @@ class ActuatorExporter(Exporter[Config]):
             heartbeat = self._heartbeat()
             gpus = self._gpus_to_tell(heartbeat)
             body = f"{self.node.name} is {heartbeat.health}"
-            beat = replace(heartbeat, gpus=gpus).event(body, time.time_ns())
+            exchange = self.context.exchange
+            urgency = exchange.urgency
+            beat = replace(heartbeat, gpus=gpus, notes=exchange.notes).event(body, time.time_ns())
             response = await self._post([beat, *events])
             # The events are at fault only if the heartbeat passes without them. Any other refusal
             # is for a person to mend, and the outbox keeps them until then.
@@ -154,7 +158,8 @@ class ActuatorExporter(Exporter[Config]):
                     await self.close()
                 raise RetryLater(response.complaint(), response.retry_after)
             reply = _reply(response)
-            self._told = heartbeat
+            self._told, self._told_urgency = heartbeat, urgency
+            exchange.hear(reply.notes)
             if gpus:
                 self._told_gpus, self._told_gpus_at = gpus, time.monotonic()
             self._due = time.monotonic() + self.config.heartbeat * random.uniform(0.9, 1.0)

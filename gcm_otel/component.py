@@ -15,6 +15,7 @@ from msgspec import Meta
 from gcm_otel.config import Duration, Settings
 from gcm_otel.config.values import require_positive
 from gcm_otel.errors import ComponentError
+from gcm_otel.exchange import Exchange
 from gcm_otel.gpu.inventory import GpuInventory
 from gcm_otel.health import ComponentStatus, HealthBoard
 from gcm_otel.node import NodeIdentity
@@ -38,6 +39,7 @@ class Context:
     """Runs a batch through the pipelines that the component belongs to."""
     queued: Callable[[], Sequence[Event]] = tuple
     """An exporter's events that await delivery."""
+    exchange: Exchange = field(default_factory=Exchange)
 
 
 class ReceiverConfig(Settings, kw_only=True):

@@ -159,6 +159,8 @@ class Heartbeat(Payload, kw_only=True):
     blind_spots: list[str] = []
     """Why the health is unknown: each source that cannot be read, with the cause."""
     version: str = ""
+    notes: dict[str, Any] = {}
+    """What components have to tell the actuator, by topic."""
     cluster_member: bool = True
     """False for a machine that only reports on others, and so is never repaired itself."""
     gpus: list[GpuFacts] | None = None
@@ -186,3 +188,4 @@ class Reply(msgspec.Struct, kw_only=True):
     rejected: int = 0
     error: str = ""
     outcomes: list[RepairOutcome] = []
+    notes: dict[str, Any] = {}

@@ -17,6 +17,7 @@ from gcm_otel.conventions import CLUSTER
 from gcm_otel.events import Alert, Health, Heartbeat, RepairOutcome, RepairRequest
 from gcm_otel.signals import SECOND, Event
 
+CLEARED = "its alert has cleared"
 PAST_BOOTS_KEPT = 16
 MISSED_BOOT_NS = 900 * SECOND
 """An unknown boot that is dated further back than this is a new one with a wrong clock."""
@@ -158,7 +159,7 @@ def _take_alert(ledger: Ledger, cluster: Cluster, alert: Alert) -> None:
 
         def why(fault: Fault) -> str | None:
             gone = fault.alert_id == alert.id and not fault.needs_load
-            return "its alert has cleared" if gone else None
+            return CLEARED if gone else None
 
         intake.withdraw(ledger, cluster, alert.node, why)
 

@@ -74,9 +74,10 @@ def reconsider(ledger: Ledger, cluster: Cluster, repair: Repair) -> None:
             repair.consent = verdict
             ledger.record(repair, "approved", verdict.by, f"now under {verdict.rule}")
         return
-    was = (repair.action, repair.keeps_local_data, repair.waiting_for)
+    was = (repair.action, repair.keeps_local_data, repair.waiting_for, repair.shadow)
     repair.action = repair.lead.action
     repair.keeps_local_data = cluster.config.keeps_local_data(repair.action)
+    repair.shadow = repair.shadow if shadow else None
     if shadow:
         repair.waiting_for = "nothing: the cluster is in shadow mode"
     elif isinstance(verdict, str):
@@ -85,7 +86,7 @@ def reconsider(ledger: Ledger, cluster: Cluster, repair: Repair) -> None:
         repair.consent = verdict
         enter(ledger, cluster, repair, State.APPROVED, f"by {verdict.rule}", verdict.by)
         return
-    if was != (repair.action, repair.keeps_local_data, repair.waiting_for):
+    if was != (repair.action, repair.keeps_local_data, repair.waiting_for, repair.shadow):
         ledger.save(repair)
 
 

@@ -15,6 +15,8 @@ from gcm_otel.text import printable
 BAD_INPUT = 3
 
 COMMANDS = (
+    "check",
+    "offenders",
     "repairs",
     "nodes",
     "silences",

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from sqlalchemy.exc import ArgumentError, SQLAlchemyError
 
 from gcm_otel.actuator.model import AuditEvent, Fault, Origin
+from gcm_otel.actuator.reports import CLEARED
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.actuator.store.schema import events
 from gcm_otel.errors import InputError
@@ -18,7 +19,6 @@ from gcm_otel.text import unknown
 from .recording import Cleared, Record, Recording
 
 _PAGE = 500
-_CLEARED = "its alert has cleared"
 
 
 def read_history(url: str, cluster: str | None) -> Recording:
@@ -86,7 +86,7 @@ def _read(ledger: Ledger, cluster: str) -> Recording:
                 faults[stored.key] = _as_asked(stored)
                 records.append(Record(stored.received_at, repair.node, faults[stored.key]))
             faults[stored.key].check, faults[stored.key].xid = stored.check, stored.xid
-            if stored.withdrawn == _CLEARED and stored.key not in cleared:
+            if stored.withdrawn == CLEARED and stored.key not in cleared:
                 cleared.add(stored.key)
                 records.append(Record(event.at, repair.node, Cleared(stored.key)))
     assert start is not None and end is not None

@@ -12,7 +12,7 @@ from gcm_otel.actuator import claims, driver, intake
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide.moves import Effect, Outcome
 from gcm_otel.actuator.model import Fault, Repair
-from gcm_otel.actuator.reports import Report, take_reports
+from gcm_otel.actuator.reports import CLEARED, Report, take_reports
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.events import Action, Alert, Health, Heartbeat, RepairRequest
 from gcm_otel.schedulers.base import Cordon, NodeState, Presence
@@ -72,7 +72,7 @@ class World:
             return
         self.heartbeat(node.name)
         if isinstance(what, Cleared):
-            gone = {what.key: "its alert has cleared"}
+            gone = {what.key: CLEARED}
             intake.withdraw(ledger, cluster, node.name, lambda fault: gone.get(fault.key))
             return
         boot_id = what.boot_id and node.boot_id

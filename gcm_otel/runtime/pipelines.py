@@ -6,6 +6,7 @@ from typing import Any
 
 from gcm_otel.component import Component, Context, Receiver
 from gcm_otel.config.agent import AgentConfig
+from gcm_otel.exchange import Exchange
 from gcm_otel.gpu.inventory import GpuInventory
 from gcm_otel.health import ComponentStatus, HealthBoard
 from gcm_otel.registry import Role
@@ -49,6 +50,7 @@ class Pipelines:
         self.node = config.identify()
         self.board = HealthBoard()
         self.gpus = GpuInventory()
+        self.exchange = Exchange()
         self.receivers: dict[str, Receiver[Any]] = {}
         self.deliveries: dict[str, Delivery] = {}
         self.pipelines: list[Pipeline] = []
@@ -99,7 +101,14 @@ class Pipelines:
         state = self._store.scope(label)
         emit = partial(self._emit, self._routes.setdefault(label, []), state)
         context = Context(
-            self.node, name, state, ComponentStatus(label), self.gpus, self.board, emit
+            self.node,
+            name,
+            state,
+            ComponentStatus(label),
+            self.gpus,
+            self.board,
+            emit,
+            exchange=self.exchange,
         )
         component = self._config.components[role][name].build(context)
         self.components.append(component)

@@ -114,6 +114,9 @@ def test_shadow_mode_records_what_would_have_happened_and_touches_nothing(simula
     with pytest.raises(Conflict, match="shadow"):
         sim.approve("n2")
     assert (sim.state(), sim.scheduler.calls, len(sim.repair().history)) == ("recommended", [], 2)
+    sim.restart({"mode": "approve"})
+    sim.tick()
+    assert sim.repair().shadow is None
 
 
 @pytest.mark.parametrize("requester", ["fault", "detect"])

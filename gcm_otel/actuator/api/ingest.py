@@ -10,6 +10,7 @@ from gcm_otel.actuator.access import Right
 from gcm_otel.actuator.api.routing import Call, Route, respond
 from gcm_otel.actuator.errors import Malformed, Refusal, UnsupportedType
 from gcm_otel.actuator.reports import Report, read_report, take_reports
+from gcm_otel.actuator.topics import answer_notes
 from gcm_otel.events import REPLY_TYPE, Reply
 from gcm_otel.otlp.decode import decode_logs
 
@@ -47,8 +48,9 @@ async def ingest(call: Call) -> web.Response:
     if refusals:
         log.warning("refused %d records from %s: %s", reply.rejected, call.caller.name, reply.error)
     if reports:
-        reply.outcomes = await call.site.database.write(
-            lambda ledger: take_reports(ledger, call.site.clusters, reports)
+        clusters = call.site.clusters
+        reply.outcomes, reply.notes = await call.site.database.write(
+            lambda db: (take_reports(db, clusters, reports), answer_notes(db, clusters, reports))
         )
     if REPLY_TYPE in call.request.headers.get("Accept", ""):
         return respond(reply, content_type=REPLY_TYPE)

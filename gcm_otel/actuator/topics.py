@@ -1,0 +1,33 @@
+"""Answers the notes that ride on heartbeats (see `gcm_otel.exchange`)."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.reports import Report
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.events import Heartbeat
+
+Listener = Callable[[Ledger, Cluster, Heartbeat, int, Any], object]
+"""Takes the heartbeat, when it was sent by the node's clock, and the note; returns the answer."""
+
+TOPICS: dict[str, tuple[type, Listener]] = {}
+"""Each topic's type of note and its listener, which runs for every heartbeat and must be cheap."""
+
+
+def answer_notes(
+    ledger: Ledger, clusters: dict[str, Cluster], reports: Sequence[Report]
+) -> dict[str, Any]:
+    """A note of a topic or a shape that this release does not know gets no answer."""
+    answers = {}
+    for cluster, beat, sent_ns in reports:
+        if isinstance(beat, Heartbeat):
+            for topic in beat.notes.keys() & TOPICS.keys():
+                kind, listen = TOPICS[topic]
+                with contextlib.suppress(msgspec.ValidationError):
+                    note: Any = msgspec.convert(beat.notes[topic], kind)
+                    answers[topic] = listen(ledger, clusters[cluster], beat, sent_ns, note)
+    return answers

@@ -1,0 +1,1 @@
+"""Active checks: the prolog and epilog, and what `gcm-otel check` runs."""

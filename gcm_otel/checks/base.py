@@ -1,0 +1,70 @@
+"""What every check is given, and what it gives back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from gcm_otel.config import Duration, Settings
+from gcm_otel.events import Action
+from gcm_otel.signals import Payload
+
+
+class Verdict(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    SKIPPED = "skipped"
+    UNKNOWN = "unknown"
+
+
+class CheckResult(Payload, kw_only=True):
+    """What one check found, on the node or on one device."""
+
+    event_name: ClassVar[str] = "gcm.check.result"
+
+    check: str
+    """The check's name. The ladder and the checklist go by it."""
+    result: Verdict
+    summary: str
+    """The cause, in a sentence."""
+    action: Action | None = None
+    """The repair that a failure asks for. None where it is no fault of the hardware."""
+    pci: str | None = None
+    device: str | None = None
+    xid: int | None = None
+    evidence: dict[str, Any] = {}
+    occasion: Literal["manual", "prolog", "epilog"] = "manual"
+    duration: float = 0.0
+    """In seconds."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    """Where a check runs."""
+
+    root: Path
+    state_dir: Path
+    gpus: tuple[str, ...] | None = None
+    """The UUIDs of the only GPUs that it may put load on. None means all."""
+    job: Mapping[str, str] = field(default_factory=dict)
+    """The attributes of the job that it runs for."""
+
+
+class Check(Settings, kw_only=True):
+    """An entry of a suite: a subclass with a `tag`, its settings and a `run`."""
+
+    name: str | None = None
+    """Its name in results. Default: its type."""
+    timeout: Duration = Duration(60)
+    """After this long its result is unknown."""
+    action: Literal["reboot", "reprovision", "migrate", "none"] | None = None
+    """The repair that a failure asks for, in place of the check's own choice."""
+
+    @property
+    def title(self) -> str:
+        return self.name or str(self.__struct_config__.tag)
+
+    async def run(self, scene: Scene) -> list[CheckResult]:
+        """Whoever calls it enforces `timeout`, applies `action`, and turns an error into unknown."""
+        raise NotImplementedError
