@@ -1,0 +1,5 @@
+"""Finds the GPU that holds its job back."""
+
+from .processor import StragglersProcessor
+
+__all__ = ["StragglersProcessor"]
