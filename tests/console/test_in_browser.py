@@ -40,7 +40,7 @@ def test_approve_by_keyboard_then_report_the_work_done_by_hand(page, api):
     assert api.repairs()[0]["approved_by"] == "the-operator"
     expect(page.locator("#timeline")).to_contain_text("acting")
     page.reload()
-    page.get_by_text("Report the result").click()
+    page.get_by_text("Report the result", exact=True).click()
     page.get_by_label("It failed").check()
     press(page, "Record the result")
     wait_for(lambda: api.repairs("state=failed"))

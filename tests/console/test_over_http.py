@@ -8,6 +8,7 @@ import yaml
 
 from gcm_otel.actuator.console import checklist, logins
 from gcm_otel.actuator.console.app import COOKIE, FORMS, PAGES
+from gcm_otel.events import Alert
 from tests.support.actuator import token
 
 PLACES = {"{cluster}": "research", "{node}": "n001", "{switch:pause|resume|reset}": "pause"}
@@ -27,9 +28,7 @@ class Person:
     def send(self, method, path, data=None, headers=None):
         headers = {"Cookie": f"{COOKIE}={self.key}", **(headers or {})}
         url = f"{self.url}/console/{path}"
-        answer = httpx2.request(
-            method, url, data=data, headers=headers, trust_env=False, verify=False
-        )
+        answer = httpx2.request(method, url, data=data, headers=headers, trust_env=False)
         self.key = answer.cookies.get(COOKIE) or self.key
         return answer
 
@@ -176,3 +175,23 @@ def test_only_a_cluster_named_simulated_gets_the_banner(serve):
     assert "not real" not in Person(serve()).get("fleet").text
     demo = serve(clusters={"simulated": {"scheduler": {"type": "none"}}})
     assert "not real" in Person(demo).get("fleet").text
+
+
+def test_a_node_shows_an_alert_that_is_merely_observed(api):
+    alert = Alert(
+        id="a1",
+        alert="GpuXid",
+        xid=13,
+        node="n001",
+        class_="observed",
+        degraded=False,
+        route="job",
+        summary="An Xid",
+        description="The job erred.",
+        evidence={"pid": 7},
+        opened_ns=1,
+        updated_ns=1,
+    )
+    api.report(alert.event("", 1))
+    page = Person(api, "viewer").get("clusters/research/nodes/n001").text
+    assert "The job erred." in page and ">observed<" in page

@@ -38,7 +38,7 @@ async def show(visit: Visit) -> web.Response:
         }
 
     found = await visit.site.database.read(read)
-    return await visit.page("fleet.html", standings=list(Standing), start=start, size=PAGE, **found)
+    return await visit.show("fleet.html", standings=list(Standing), start=start, size=PAGE, **found)
 
 
 def _search(text: str) -> Callable[[NodeView], bool]:
@@ -61,7 +61,7 @@ async def node(visit: Visit) -> web.Response:
         lambda ledger: (fleet.detail(ledger, cluster, name), ledger.latest_events(where, 30))
     )
     ladder = cluster.config.policy.ladder
-    return await visit.page("node.html", detail=detail, events=events, ladder=ladder)
+    return await visit.show("node.html", detail=detail, events=events, ladder=ladder)
 
 
 async def switch(visit: Visit) -> str:

@@ -50,7 +50,7 @@ RAILS = [
 
 async def first(visit: Visit) -> web.Response:
     if not visit.site.clusters:
-        return await visit.page("empty.html")
+        return await visit.show("empty.html")
     return redirect(f"/console/clusters/{min(visit.site.clusters)}/policy")
 
 
@@ -62,7 +62,7 @@ async def show(visit: Visit) -> web.Response:
     retry = isinstance(visit.refusal, Invalid) and visit.field("version") == str(version.version)
     draft = _draft(visit, version) if retry else version.policy
     lines = version.policy["auto_approve"]
-    return await visit.page(
+    return await visit.show(
         "policy.html",
         version=version,
         history=history,

@@ -14,14 +14,14 @@ async def audit(visit: Visit) -> web.Response:
     before = visit.number("before", 0)
     events = await visit.site.database.read(lambda db: db.latest_events(where, PAGE + 1, before))
     older = events[PAGE - 1].sequence if len(events) > PAGE else None
-    return await visit.page("audit.html", events=events[:PAGE], older=older)
+    return await visit.show("audit.html", events=events[:PAGE], older=older)
 
 
 async def silences(visit: Visit) -> web.Response:
     names = [cluster.name for cluster in visit.clusters()]
     found = await visit.site.database.read(lambda db: [s for n in names for s in db.silences(n)])
     found.sort(key=lambda silence: silence.starts_at)
-    return await visit.page("silences.html", silences=found, now=visit.site.database.clock())
+    return await visit.show("silences.html", silences=found, now=visit.site.database.clock())
 
 
 async def add_silence(visit: Visit) -> str:

@@ -69,7 +69,7 @@ async def queue(visit: Visit) -> web.Response:
         }
 
     found = await visit.site.database.read(read)
-    return await visit.page("queue.html", max_cards=MAX_CARDS, max_rows=MAX_ROWS, **found)
+    return await visit.show("queue.html", max_cards=MAX_CARDS, max_rows=MAX_ROWS, **found)
 
 
 async def show(visit: Visit) -> web.Response:
@@ -79,12 +79,12 @@ async def show(visit: Visit) -> web.Response:
         return Card(repair, cluster), controls.cluster_view(ledger, cluster)
 
     card, cluster = await visit.site.database.read(read)
-    return await visit.page("repair.html", card=card, clusters=[cluster])
+    return await visit.show("repair.html", card=card, clusters=[cluster])
 
 
 async def new(visit: Visit) -> web.Response:
 
-    return await visit.page("new.html", actions=list(Action))
+    return await visit.show("new.html", actions=list(Action))
 
 
 async def request(visit: Visit) -> str:

@@ -66,7 +66,7 @@ class Visit(Call):
         query = {**self.request.query, "done": None, **changes}
         return "?" + urlencode({name: value for name, value in query.items() if value})
 
-    async def page(self, template: str, **values: Any) -> web.Response:
+    async def show(self, template: str, **values: Any) -> web.Response:
         status = self.refusal.status if self.refusal else 200
         names = sorted(self.site.clusters)
         return await render(
