@@ -1,0 +1,40 @@
+"""A site's own check."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from gcm_otel.command import run_program
+
+from .base import Check, CheckResult, Scene, Verdict
+
+CANNOT_TELL = 75
+SKIPPED = 77
+_NO_VERDICT = (CANNOT_TELL, 126, 127, 255)
+"""Beside our own: a shell's for a tool that it cannot start, and ssh's for a host out of reach."""
+
+
+def visible_gpus(scene: Scene) -> dict[str, str]:
+    """The environment that keeps a CUDA program to the scene's GPUs."""
+    return {} if scene.gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(scene.gpus)}
+
+
+class SiteCommand(Check, tag="command", kw_only=True):
+    """A program of your own: 0 passes, 77 skips, 75 cannot tell, and other statuses fail."""
+
+    command: Annotated[list[str], Meta(min_length=1)]
+    """The program and its arguments. No shell reads them."""
+    env: dict[str, str] = {}
+    """More environment variables."""
+
+    async def run(self, scene: Scene) -> list[CheckResult]:
+        done = await run_program(self.command, self.timeout, self.env | visible_gpus(scene))
+        verdict = {0: Verdict.PASS, SKIPPED: Verdict.SKIPPED}.get(done.code, Verdict.FAIL)
+        if done.code < 0 or done.code in _NO_VERDICT:
+            verdict = Verdict.UNKNOWN
+        evidence = {"exit_status": done.code}
+        return [
+            CheckResult(
+                check=self.title, result=verdict, summary=done.complaint(), evidence=evidence
+            )
+        ]

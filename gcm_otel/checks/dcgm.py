@@ -1,0 +1,164 @@
+"""`dcgmi diag`, and what its findings mean for the node."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from msgspec import Meta, field
+
+from gcm_otel.command import ProgramTimedOut, run_program
+from gcm_otel.config import Duration
+from gcm_otel.errors import ComponentError
+from gcm_otel.events import Action
+from gcm_otel.gpu.inventory import Gpu
+
+from .base import Check, CheckResult, Scene, Verdict
+from .dcgm_output import Complaint, Outcome, read_diagnosis, read_discovery
+from .runner import FINAL
+
+_TIMEOUTS = {1: 60, 2: 600, 3: 3600, 4: 14400}
+_DISCOVERY_SECONDS = 10
+_TEST_FAILED, _ISOLATE = 226, 205
+_EXITS = {
+    217: "another diagnostic is already running",
+    242: "the diagnostic gave no results",
+    245: "the diagnostic timed out",
+    254: "dcgmi refused its arguments",
+}
+
+# The numbers are those of dcgmErrorSeverity_t and dcgmError_t, in dcgm_errors.h.
+_SEVERITY_CONFIG = 5
+_SEVERITIES_TO_REPAIR = {2, 6}
+_SETUP = {18, 20, 22, 23, 24, 25, 28, 29, 55, 72, 89, 90, 96, 112, 122, 124}
+"""Files, libraries, modes, services and stray processes. DCGM rates some as if they were faults."""
+_NOT_TESTED = {21, 26, 27, 32, 37, 44, 47, 49, 53, 56, 67, 73, 91, 92, 93, 97, 130}
+"""The diagnostic itself broke, was aborted, or found the memory taken."""
+_LASTING = {7, 8, 52, 58, 79, 80, 118, 132}
+"""Memory that miscompares or has run out of spares, which a reboot does not mend."""
+_SETUP_TESTS = {
+    "Blacklist",
+    "Denylist",
+    "NVML Library",
+    "CUDA Main Library",
+    "Permissions and OS Blocks",
+    "Persistence Mode",
+    "Environment Variables",
+    "Graphics Processes",
+}
+"""For the versions that give no error id."""
+
+
+class DcgmDiag(Check, tag="dcgm", kw_only=True):
+    """NVIDIA's diagnostics, `dcgmi diag`."""
+
+    level: Annotated[int, Meta(ge=1, le=4)] = 1
+    """1 takes seconds, 2 about two minutes, 3 about fifteen, and 4 longer."""
+    timeout: Duration = Duration(0)
+    """After this long its result is unknown. Default, by level: 1m, 10m, 1h or 4h."""
+    command: Annotated[list[str], Meta(min_length=1)] = field(default_factory=lambda: ["dcgmi"])
+    """How to start dcgmi."""
+    ignore_errors: list[int] = []
+    """DCGM's error ids that fail no test, such as 29 where persistence mode is off on purpose."""
+
+    def __post_init__(self) -> None:
+        self.timeout = self.timeout or Duration(_TIMEOUTS.get(self.level, 60))
+
+    async def run(self, scene: Scene) -> list[CheckResult]:
+        if scene.gpus == ():
+            return [self._result(Verdict.SKIPPED, "no GPU is free to be tested")]
+        gpus = await self._discover()
+        command = [*self.command, "diag", "-r", str(self.level), "-j"]
+        if scene.gpus is not None:
+            # DCGM 3 takes only its own ids. Given a UUID it refuses, and so loads no wrong GPU.
+            ids = {gpu.uuid: str(number) for number, gpu in gpus.items()}
+            command += ["-i", ",".join(ids.get(uuid, uuid) for uuid in scene.gpus)]
+        done = await run_program(command, self.timeout)
+        ending = "; ".join(filter(None, [_EXITS.get(done.code), done.complaint()]))
+        try:
+            results = self.judge(done.stdout, gpus)
+        except ComponentError as error:
+            raise ComponentError(f"{error} ({ending})" if done.code else str(error)) from None
+        troubled = any(r.result in (Verdict.FAIL, Verdict.UNKNOWN) for r in results)
+        explained = troubled or any("ignored" in r.evidence for r in results)
+        if done.code and not (explained and done.code in (_TEST_FAILED, _ISOLATE)):
+            results.append(self._result(Verdict.UNKNOWN, ending))
+        return results
+
+    async def _discover(self) -> dict[int, Gpu]:
+        """Empty where no host engine runs. The diagnostic then starts one of its own."""
+        try:
+            done = await run_program([*self.command, "discovery", "-l"], _DISCOVERY_SECONDS)
+        except ProgramTimedOut:
+            return {}
+        return read_discovery(done.stdout)
+
+    def judge(self, output: str, gpus: Mapping[int, Gpu] | None = None) -> list[CheckResult]:
+        """A result for each failure, and one for all the GPUs that passed or skipped a test."""
+        outcomes, error = read_diagnosis(output)
+        results = []
+        quiet: dict[tuple[str, str], list[Outcome]] = {}
+        for outcome in outcomes:
+            if outcome.status in ("pass", "skip"):
+                quiet.setdefault((outcome.test, outcome.status), []).append(outcome)
+            else:
+                gpu = None if outcome.gpu is None else (gpus or {}).get(outcome.gpu)
+                results.append(self._trouble(outcome, gpu))
+        for (test, status), alike in quiet.items():
+            ids = [outcome.gpu for outcome in alike if outcome.gpu is not None]
+            verdict = Verdict.PASS if status == "pass" else Verdict.SKIPPED
+            summary = f"{test} {'passed' if status == 'pass' else 'was skipped'}"
+            summary += f" on GPU {', '.join(map(str, ids))}" if ids else ""
+            why = "; ".join(dict.fromkeys(c.text for o in alike for c in o.complaints))
+            summary += f": {why}" if why else ""
+            results.append(self._result(verdict, summary, test=test, gpu_ids=ids))
+        if error or not results:
+            cause = " ".join(error.split()) or "it ran no test"
+            results.append(self._result(Verdict.UNKNOWN, f"the diagnosis is incomplete: {cause}"))
+        return results
+
+    def _trouble(self, outcome: Outcome, gpu: Gpu | None) -> CheckResult:
+        test = outcome.test
+        where = "" if outcome.gpu is None else f" on GPU {outcome.gpu}"
+        if outcome.status not in ("fail", "warn"):
+            return self._result(Verdict.UNKNOWN, f"{test}{where}: {outcome.status}", test=test)
+        complaints = outcome.complaints or (Complaint(),)
+        heeded = [c for c in complaints if c.error_id not in self.ignore_errors]
+        if not heeded:
+            summary = f"{test} passed{where}, but for errors that are ignored"
+            ignored = [complaint.error_id for complaint in complaints]
+            return self._result(Verdict.PASS, summary, test=test, ignored=ignored)
+        found = [c for c in heeded if c.error_id not in _NOT_TESTED]
+        faults = [c for c in found if not _is_setup(test, c)]
+        why = " ".join(c.text for c in faults or heeded).strip() or "DCGM gives no cause"
+        if faults:
+            result = self._result(Verdict.FAIL, f"{test} failed{where}: {why}")
+            result.action = _repair(faults)
+        elif found:
+            result = self._result(
+                Verdict.FAIL, f"{test} found a configuration problem{where}: {why}"
+            )
+            result.evidence |= {"configuration": True, FINAL: True}
+        else:
+            result = self._result(Verdict.UNKNOWN, f"{test} could not run{where}: {why}")
+        result.evidence |= {"test": test, "error_ids": [c.error_id for c in heeded if c.error_id]}
+        if outcome.gpu is not None:
+            result.evidence["gpu_ids"] = [outcome.gpu]
+        if gpu:
+            result.pci, result.device = gpu.pci, gpu.uuid
+        return result
+
+    def _result(self, verdict: Verdict, summary: str, **evidence: Any) -> CheckResult:
+        return CheckResult(
+            check=self.title, result=verdict, summary=summary[:1000], evidence=evidence
+        )
+
+
+def _is_setup(test: str, complaint: Complaint) -> bool:
+    if complaint.error_id is None:
+        return test in _SETUP_TESTS
+    return complaint.error_severity == _SEVERITY_CONFIG or complaint.error_id in _SETUP
+
+
+def _repair(faults: list[Complaint]) -> Action | None:
+    if any(fault.error_id in _LASTING for fault in faults):
+        return Action.MIGRATE
+    return Action.REBOOT if any(f.error_severity in _SEVERITIES_TO_REPAIR for f in faults) else None
