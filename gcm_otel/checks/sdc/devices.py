@@ -1,0 +1,34 @@
+"""Prints the node's GPUs. It is a process of its own, since a sick driver can hang any call."""
+
+import sys
+
+import msgspec
+import pynvml
+
+from gcm_otel.gpu.pci import pci_address
+
+from .messages import Target
+
+
+def _describe(index: int) -> Target:
+    gpu = Target(name=f"GPU {index}")
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        gpu.name = pynvml.nvmlDeviceGetUUID(handle)
+        gpu.pci = pci_address(pynvml.nvmlDeviceGetPciInfo(handle).busId)
+        gpu.model = pynvml.nvmlDeviceGetName(handle)
+        gpu.is_split = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+    except pynvml.NVMLError as error:
+        lacks_mig = gpu.model and error.value == pynvml.NVML_ERROR_NOT_SUPPORTED
+        if not lacks_mig:
+            gpu.trouble = f"it does not answer NVML: {error}"
+    return gpu
+
+
+if __name__ == "__main__":
+    try:
+        pynvml.nvmlInit()
+        gpus = [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError as failure:
+        sys.exit(f"CUDA is not available: {failure}")
+    print(msgspec.json.encode(gpus).decode())
