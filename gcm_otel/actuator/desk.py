@@ -35,6 +35,7 @@ def approve(
     shown = tuple(fault.key for fault in repair.live)
     repair.consent = Consent(by=by, action=repair.action, needed=needed, shown=shown, at=ledger.now)
     repair.needs_person = None
+    repair.revision += 1  # Or a late override would replace an approval that its sender never saw.
     note = f"{by} approved {repair.action}" + ("" if repair.action is needed else f", not {needed}")
     transitions.enter(ledger, cluster, repair, State.APPROVED, _with(note, reason), by)
 

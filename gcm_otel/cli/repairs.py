@@ -150,8 +150,23 @@ def _plain(value: object) -> object:
 
 
 def _post(client: Client, output: str, repair: RepairView, verb: str, body: Json) -> None:
-    changed = client.call("POST", route("repairs", repair.id, verb), RepairView, body)
+    try:
+        changed = client.call("POST", route("repairs", repair.id, verb), RepairView, body)
+    except Refused as error:
+        if error.status == 409:  # The refusal tells of the latest step, not of who was first.
+            now = client.call("GET", route("repairs", repair.id), RepairView)
+            if now.revision != repair.revision and now.approved_by:
+                raise Refused(f"{_changed(now)}: it is now {now.state}{_who(now)}", 409) from None
+        raise
     tell(output, changed, f"{changed.id} ({changed.node}): {changed.history[-1].note}")
+
+
+def _changed(repair: RepairView) -> str:
+    return f"{repair.id} has changed since you looked, so look again"
+
+
+def _who(repair: RepairView) -> str:
+    return f" ({repair.approved_by} approved {repair.action})" if repair.approved_by else ""
 
 
 def _to_decide(
@@ -162,10 +177,8 @@ def _to_decide(
         if len(repairs) > 1:
             raise InputError(f"--revision is for one repair, and {len(repairs)} are named")
         if (repair := repairs[0]).revision != revision:
-            raise InputError(
-                f"{repair.id} has changed since you looked, so look again: "
-                f"it is at revision {repair.revision}, not {revision}"
-            )
+            where = f"it is at revision {repair.revision}, not {revision}"
+            raise InputError(f"{_changed(repair)}: {where}{_who(repair)}")
     return repairs
 
 
@@ -198,8 +211,7 @@ def approve(
         if not (
             repair.state is State.RECOMMENDED or (overrides and repair.state is State.APPROVED)
         ):
-            who = f": {repair.approved_by} approved {repair.action}" if repair.approved_by else ""
-            raise Refused(f"{repair.id} is already {repair.state}{who}", 409)
+            raise Refused(f"{repair.id} is already {repair.state}{_who(repair)}", 409)
         # It is read after the repair, so it is never older than the revision that is sent.
         words = _explanation(client, repair, action)
         if overrides:

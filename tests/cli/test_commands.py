@@ -51,6 +51,25 @@ def test_the_slower_of_two_approvers_is_told_who_was_first(start, cli, monkeypat
     assert len(approvals(api)) == 1
 
 
+def test_a_late_override_does_not_replace_an_approval_it_never_saw(start, cli, monkeypatch):
+    api = start()
+    api.call("POST", "/v1/clusters/research/pause")
+    path = f"/v1/repairs/{api.request()[1]['id']}/approve"
+
+    def someone_is_faster(*_):
+        api.call("POST", path)
+        wait_for(lambda: "held" in api.repairs()[0]["history"][-1]["note"])
+
+    override = ("repairs", "approve", "n001", "--action", "migrate")
+    with monkeypatch.context() as patch:
+        patch.setattr("gcm_otel.cli.repairs.confirm", someone_is_faster)
+        assert "the-operator approved reboot" in cli.refused(*override)
+    assert "the-operator approved reboot" in cli.refused(*override, "--revision", 1)
+    assert (api.repairs()[0]["action"], len(approvals(api))) == ("reboot", 1)
+    cli(*override)
+    assert api.repairs()[0]["action"] == "migrate"
+
+
 def test_a_migration_by_hand_leaves_a_machine_to_revalidate(start, cli):
     passes = {"type": "command", "command": ["true"]}
     api = start({"validate": passes, "actions": {}})

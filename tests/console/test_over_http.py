@@ -113,7 +113,9 @@ def test_the_second_of_two_approvers_is_told_and_changes_nothing(api, second):
     assert one.post(path, revision=repair["revision"]).status_code == 303
     late = two.post(path, revision=repair["revision"], **second)
     assert (late.status_code, "Nothing was done." in late.text) == (409, True)
-    assert api.repairs()[0]["action"] == "reboot"
+    [now] = api.repairs()
+    assert now["action"] == "reboot"
+    assert two.post(path, revision=now["revision"], action="migrate").status_code == 303
 
 
 def test_open_dismiss_pause_and_silence(api):

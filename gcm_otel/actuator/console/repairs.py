@@ -6,7 +6,6 @@ from aiohttp import web
 
 from gcm_otel.actuator.api import controls, decisions, repairs
 from gcm_otel.actuator.cluster import Cluster
-from gcm_otel.actuator.errors import Conflict
 from gcm_otel.actuator.explain import Explanation, effect_of, explain
 from gcm_otel.actuator.methods import ByPerson
 from gcm_otel.actuator.model import Repair, State
@@ -83,7 +82,6 @@ async def show(visit: Visit) -> web.Response:
 
 
 async def new(visit: Visit) -> web.Response:
-
     return await visit.show("new.html", actions=list(Action))
 
 
@@ -94,12 +92,7 @@ async def request(visit: Visit) -> str:
 
 
 async def approve(visit: Visit) -> str:
-    fields, repair_id = visit.fields("action", "reason"), visit.request.match_info["id"]
-    found = await visit.site.database.read(lambda ledger: repairs.find_repair(ledger, repair_id))
-    # An approval leaves the revision as it is, so a late override would replace one never seen.
-    consent = found.consent
-    if consent and fields["action"] and visit.field("approved") != consent.action:
-        raise Conflict(f"{consent.by} has approved {consent.action} since you looked")
+    fields = visit.fields("action", "reason")
     repair = await visit.send(decisions.approve, revision=visit.seen("revision"), **fields)
     return f"/console/repairs/{repair['id']}?done=approved"
 
