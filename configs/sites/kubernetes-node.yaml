@@ -8,6 +8,7 @@ receivers:
 
 processors:
   jobs:                         # Asks the kubelet which pod has which GPU.
+  stragglers:                   # Compares each GPU with the others of its job.
   xid:
   classify:
     # NPD asks for a reprovision whichever disk fails, unless it is seen to be a volume of a pod.
@@ -31,5 +32,5 @@ service:
   pipelines:
     health:
       receivers: [nvml, kmsg, infiniband, npd, kubernetes]
-      processors: [jobs, xid, classify]
+      processors: [jobs, stragglers, xid, classify]
       exporters: [prometheus, actuator]

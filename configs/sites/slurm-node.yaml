@@ -8,6 +8,7 @@ receivers:
 
 processors:
   jobs:                         # Sees idle GPUs too with the hooks in configs/slurm/.
+  stragglers:                   # Compares each GPU with the others of its job.
   xid:
   classify:
 
@@ -27,5 +28,5 @@ service:
   pipelines:
     health:
       receivers: [nvml, dcgm, kmsg, infiniband, host]
-      processors: [jobs, xid, classify]
+      processors: [jobs, stragglers, xid, classify]
       exporters: [otlphttp, actuator, webhook]

@@ -6,6 +6,7 @@ receivers:
 
 processors:
   jobs:
+  stragglers:                   # Compares each GPU with the others of its job.
   xid:
   classify:
     # A guest's reboot does not power-cycle the host, so it cannot bring a GPU back onto the bus.
@@ -31,5 +32,5 @@ service:
   pipelines:
     health:
       receivers: [nvml, kmsg, infiniband]
-      processors: [jobs, xid, classify]
+      processors: [jobs, stragglers, xid, classify]
       exporters: [otlphttp, actuator, webhook]

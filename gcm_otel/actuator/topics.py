@@ -6,15 +6,22 @@ from typing import Any
 
 import msgspec
 
+from gcm_otel import peers
+from gcm_otel.actuator import hook_drains
 from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.peers import hear_peers
 from gcm_otel.actuator.reports import Report
 from gcm_otel.actuator.store import Ledger
+from gcm_otel.checks import hook_note
 from gcm_otel.events import Heartbeat
 
 Listener = Callable[[Ledger, Cluster, Heartbeat, int, Any], object]
 """Takes the heartbeat, when it was sent by the node's clock, and the note; returns the answer."""
 
-TOPICS: dict[str, tuple[type, Listener]] = {}
+TOPICS: dict[str, tuple[type, Listener]] = {
+    hook_note.TOPIC: (hook_note.HookNote, hook_drains.listen),
+    peers.TOPIC: (peers.Note, hear_peers),
+}
 """Each topic's type of note and its listener, which runs for every heartbeat and must be cheap."""
 
 

@@ -1,0 +1,43 @@
+"""Settings of the `stragglers` processor."""
+
+import re
+from typing import Annotated
+
+from msgspec import Meta
+
+from gcm_otel.config import Duration, Settings
+from gcm_otel.config.values import SettingError
+
+STEP = 60
+"""Seconds between comparisons."""
+
+
+class Config(Settings, kw_only=True):
+    warmup: Duration = Duration(120)
+    """Time under load, at the start of a job, that is ignored."""
+    window: Duration = Duration(480)
+    """Time under load that a GPU's figures are the medians of."""
+    confirm: Duration = Duration(180)
+    """How long a GPU must stay behind. Keep it above the time that news takes between nodes."""
+    min_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.5
+    """The utilisation from which a reading counts as under load."""
+    min_gpus: Annotated[int, Meta(ge=3)] = 4
+    """The fewest GPUs of one job and model that are compared."""
+    min_spread: Annotated[float, Meta(gt=0, lt=1)] = 0.02
+    """The least standard deviation assumed of healthy GPUs' clocks, as a share of their median."""
+    deviations: Annotated[float, Meta(gt=0)] = 4.25
+    """How many standard deviations below its peers a GPU is slow, whatever its history."""
+    pod_pattern: str = (
+        r"(.+?)(?:-(?:master|worker|launcher|chief))?(?:-\d+)?(?:-[b-df-hj-np-tv-xz24-9]{5})?"
+    )
+    """A regular expression for a pod's whole name. Its first group names the pod's job."""
+
+    def __post_init__(self) -> None:
+        if self.window < 2 * STEP:
+            raise SettingError("must be at least 2m", "window")
+        try:
+            groups = re.compile(self.pod_pattern).groups
+        except re.error as error:
+            raise SettingError(f"not a regular expression: {error}", "pod_pattern") from None
+        if not groups:
+            raise SettingError("needs a group, as in (.+)-[0-9]+", "pod_pattern")
