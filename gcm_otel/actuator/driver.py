@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from gcm_otel.actuator import transitions
+from gcm_otel.actuator import hook_drains, transitions
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide import lifecycle, rails
 from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Outcome, Wait
@@ -19,6 +19,7 @@ from gcm_otel.actuator.store.items import MACHINES
 from gcm_otel.schedulers.base import Cordon, NodeState
 
 MAX_SIGHT_AGE = 10.0
+WHOSE_DRAIN = "word on whether our hook made Slurm drain the node"
 
 
 class Sight(NamedTuple):
@@ -51,6 +52,11 @@ def advance(
         transitions.reconsider(ledger, cluster, repair)
         if repair.state.is_under_way and frozen:
             transitions.hold(ledger, cluster, repair, frozen, frozen.rail in rails.OPEN_ENDED)
+        elif repair.state is State.CORDONING and hook_drains.may_be_ours(sight.state, ledger.now):
+            # Taken for someone else's, it would stay on the node after the repair.
+            if repair.waiting_for != WHOSE_DRAIN:
+                repair.waiting_for = WHOSE_DRAIN
+                ledger.save(repair)
         elif repair.state.is_under_way:
             return _steps(ledger, cluster, repair, sight, own)
     return None

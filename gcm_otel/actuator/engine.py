@@ -7,7 +7,7 @@ from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
-from gcm_otel.actuator import driver, effects, planner
+from gcm_otel.actuator import driver, effects, hook_drains, planner
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide.moves import Effect, Outcome
 from gcm_otel.actuator.driver import Due, Sight
@@ -51,7 +51,9 @@ class Engine:
         """One pass. The steps that it starts go on in the background: see `settle`."""
         now = self._database.clock()
         where = {"cluster": [cluster.name], "state": ["approved"]}
-        waiting = await self._database.read(lambda ledger: ledger.repairs(where, 0, 1))
+        waiting = await self._database.read(
+            lambda ledger: ledger.repairs(where, 0, 1) or hook_drains.expects_any(ledger, cluster)
+        )
         poll = cluster.config.poll_interval
         await cluster.refresh(poll if waiting or cluster.outage else max(poll, IDLE_SURVEY_SECONDS))
         self._capacity = {
@@ -111,14 +113,31 @@ class Engine:
 
     async def _turn(self, cluster: Cluster, node: str) -> None:
         outcome: Outcome | None = None
+        sight = await self._tend_hook_drain(cluster, node)
         for _ in range(MAX_EFFECTS_PER_TURN):
-            sight = await self._look(cluster, node)
             due = await self._database.write(partial(self._advance, cluster, node, sight, outcome))
             if due is None:
                 return
             outcome = await effects.perform(cluster, due.repair, due.effect)
             if due.effect is Effect.ACT:
                 await self._store_result(outcome)
+            sight = await self._look(cluster, node)
+
+    async def _tend_hook_drain(self, cluster: Cluster, node: str) -> Sight:
+        """Before a repair's step, so that it finds the drain ours. Returns the last look."""
+
+        def advance(ledger: Ledger) -> hook_drains.Case | None:
+            self._site.leadership.require(ledger)
+            if sight.outage or ledger.now - sight.at > driver.MAX_SIGHT_AGE:
+                return None
+            return hook_drains.advance(ledger, cluster, node, sight.state)
+
+        sight = await self._look(cluster, node)
+        if case := await self._database.write(advance):
+            await hook_drains.perform(cluster, case, sight.state)
+            sight = await self._look(cluster, node)
+            await self._database.write(advance)
+        return sight
 
     def _advance(
         self, cluster: Cluster, node: str, sight: Sight, outcome: Outcome | None, ledger: Ledger

@@ -14,6 +14,8 @@ _NAMES = {
     "breaker": "opened reset",
     "silence": "added ended",
     "policy": "changed",
+    "hook": "failed",
+    "drain": "adopted passed lifted left",
     "machine": "retired revalidated",
 }
 EVENT_TYPES = [f"gcm.{group}.{name}" for group, names in _NAMES.items() for name in names.split()]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gcm_otel.actuator import transitions
+from gcm_otel.actuator import hook_drains, transitions
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide import consent, rails
 from gcm_otel.actuator.decide.rails import Load
@@ -49,7 +49,8 @@ def plan(ledger: Ledger, cluster: Cluster, capacity: Mapping[str, str | None]) -
         else:
             gate.load.admit(repair)
             _start(ledger, cluster, repair, repairs)
-    return Plan({r.node for r in repairs if r.state.is_under_way or r.release_due}, ask)
+    nodes = {r.node for r in repairs if r.state.is_under_way or r.release_due}
+    return Plan(nodes | hook_drains.plan(ledger, cluster, repairs), ask)
 
 
 class _Gate:
@@ -69,7 +70,7 @@ class _Gate:
         }
         self.load = Load(
             size=cluster.size(ledger),
-            out_of_service=ours | {n for n, seen in cluster.nodes.items() if not seen.in_service},
+            out_of_service=ours | hook_drains.out_of_service(ledger, cluster),
             under_way=sum(map(rails.takes_a_slot, repairs)),
             external_starts=ledger.external_starts(cluster.name, ledger.now - HOUR),
         )
@@ -81,6 +82,8 @@ class _Gate:
         too_old = ledger.now - cluster.surveyed_at > cluster.config.poll_interval + MAX_SURVEY_AGE
         if cluster.outage or too_old:
             return Hold("scheduler", cluster.outage or "the scheduler has not answered lately")
+        if full := rails.limit(repair, policy, self.load, (), ledger.now):
+            return full  # Most of a long queue stops here, and costs no query.
         acted = ledger.action_times(
             cluster.name, repair.node, ledger.now - max(DAY, policy.cooldown)
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from enum import StrEnum
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import msgspec
 
@@ -22,12 +22,21 @@ class Cordon(StrEnum):
     FOREIGN = "foreign"
 
 
+class HookDrain(msgspec.Struct, frozen=True):
+    """A cordon that the scheduler made because a hook failed. It does not say whose hook."""
+
+    hook: str
+    """`prolog` or `epilog`."""
+    at: float
+
+
 class Presence(msgspec.Struct, frozen=True):
     """A node in a survey of the cluster."""
 
     in_service: bool
     """It can take new work."""
     cordon: Cordon = Cordon.NONE
+    hook_drain: HookDrain | None = None
 
 
 class NodeState(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,6 +56,7 @@ class NodeState(msgspec.Struct, frozen=True, kw_only=True):
     boot_id: str | None = None
     """The kernel's boot id, where the scheduler knows it."""
     booted_at: float | None = None
+    hook_drain: HookDrain | None = None
 
 
 class Scheduler(Protocol):
@@ -72,6 +82,14 @@ class Scheduler(Protocol):
         """Lift the cordon if it is ours, and clear away what `reboot` left."""
 
     async def close(self) -> None: ...
+
+
+@runtime_checkable
+class RunsHooks(Protocol):
+    """A scheduler that cordons a node whose prolog or epilog fails."""
+
+    async def adopt(self, node: str, drain: HookDrain, reason: str) -> None:
+        """Make the cordon ours, if it is still that very one. `reason` starts with MARK."""
 
 
 class Unscheduled:

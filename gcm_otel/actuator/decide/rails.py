@@ -1,6 +1,6 @@
 """The rails: what holds an approved repair back. A held repair is kept, and says why."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -37,13 +37,14 @@ def takes_a_slot(repair: Repair) -> bool:
     return repair.state.is_under_way and bool(repair.live) and not by_hand
 
 
+def covers(silence: Silence, node: str, now: float) -> bool:
+    in_force = silence.starts_at <= now < silence.ends_at
+    return in_force and (silence.nodes is None or node in _hostlist(silence.nodes))
+
+
 def silencing(silences: Iterable[Silence], node: str, fault: Fault, now: float) -> Silence | None:
     for silence in silences:
-        if (
-            silence.starts_at <= now < silence.ends_at
-            and (silence.nodes is None or node in _hostlist(silence.nodes))
-            and (not silence.alerts or fault.check in silence.alerts)
-        ):
+        if covers(silence, node, now) and (not silence.alerts or fault.check in silence.alerts):
             return silence
     return None
 
@@ -79,12 +80,18 @@ def limit(
         return Hold("external_per_hour", f"detectors have had their {most} repairs of this hour")
     if load.under_way >= (most := limits.concurrent.as_ceiling(size)):
         return Hold("concurrent", f"at most {most} repairs may be under way")
-    if repair.node in load.out_of_service:  # Repairing it takes nothing more away.
+    return no_room(repair.node, policy, size, load.out_of_service)
+
+
+def no_room(node: str, policy: Policy, size: int, out_of_service: Collection[str]) -> Hold | None:
+    """What keeps the node from being taken out of service."""
+    limits = policy.limits
+    if node in out_of_service:  # Nothing more is taken away.
         return None
-    if len(load.out_of_service) >= (most := limits.most_unavailable(size)):
+    if len(out_of_service) >= (most := limits.most_unavailable(size)):
         return Hold("unavailable", f"at most {most} nodes may be out of service")
     least = limits.min_in_service.as_floor(size)
-    if least and size - len(load.out_of_service) <= least:
+    if least and size - len(out_of_service) <= least:
         return Hold("capacity", f"at least {least} nodes must stay in service")
     return None
 

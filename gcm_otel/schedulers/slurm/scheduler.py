@@ -3,7 +3,7 @@
 import re
 
 from gcm_otel.errors import ComponentError
-from gcm_otel.schedulers.base import MARK, Cordon, NodeState, Presence, SchedulerRefused
+from gcm_otel.schedulers.base import MARK, Cordon, HookDrain, NodeState, Presence, SchedulerRefused
 
 from .client import SlurmClient
 from .model import IN_SERVICE, Node, Occupant
@@ -22,6 +22,8 @@ _SLURMS_NOTES = frozenset(
     }
 )
 """What Slurm appends to a reason as a node goes down and comes back."""
+_HOOK_REASONS = {"Prolog error": "prolog", "Epilog error": "epilog"}
+"""Slurm writes the same for any hook, whether it failed or ran out of time."""
 _REBOOT_KEYWORD = re.compile(r"asap$|force$|reason|nextstate|action", re.IGNORECASE)
 """`scontrol reboot` takes such a name for an option, and with no node left may reboot them all."""
 _REFUSAL = re.compile(r"RebootProgram|permission denied|Invalid (user id|node)", re.IGNORECASE)
@@ -35,7 +37,7 @@ class SlurmScheduler:
 
     async def survey(self) -> dict[str, Presence]:
         return {
-            node.name: Presence(_in_service(node), _cordon(node))
+            node.name: Presence(_in_service(node), _cordon(node), _hook_drain(node))
             for node in await self._client.nodes()
         }
 
@@ -57,6 +59,7 @@ class SlurmScheduler:
             rebooting=rebooting,
             boot=self._boot(found),
             booted_at=found.boot_time if in_touch else None,
+            hook_drain=_hook_drain(found),
         )
 
     async def cordon(self, node: str, reason: str) -> None:
@@ -68,6 +71,10 @@ class SlurmScheduler:
         if found.reason and not _is_ours(found.reason):
             reason = found.reason  # A drain needs a reason, and theirs must stay.
         await self._update(node, "State=DRAIN", f"Reason={reason}")
+
+    async def adopt(self, node: str, drain: HookDrain, reason: str) -> None:
+        if _hook_drain(await self._existing(node)) == drain:
+            await self._update(node, f"Reason={reason}")
 
     async def drain(self, node: str) -> list[str]:
         found, occupants = await self._look(node)
@@ -167,6 +174,13 @@ def _cordon(node: Node) -> Cordon:
     if node.base not in ("down", "error", "future") and not node.flags & {"drain", "fail"}:
         return Cordon.NONE
     return Cordon.OURS if _is_ours(node.reason) else Cordon.FOREIGN
+
+
+def _hook_drain(node: Node) -> HookDrain | None:
+    hook = _HOOK_REASONS.get(node.reason)
+    if hook and node.reason_time and "drain" in node.flags:
+        return HookDrain(hook, node.reason_time)
+    return None
 
 
 def _in_service(node: Node) -> bool:

@@ -88,7 +88,7 @@ def boot_times(text: str) -> dict[str, int | None]:
 
 
 def one_node(text: str) -> Node:
-    """The name, state, reason and boot time in `scontrol show node NAME`."""
+    """The name, state, reason and times in `scontrol show node NAME`."""
     name = re.match(r"NodeName=(\S+)", text)
     state = re.search(r"^   State=(\S+)", text, re.MULTILINE)
     if name is None or state is None:
@@ -96,6 +96,7 @@ def one_node(text: str) -> Node:
     reason = re.search(r"^   Reason=(.*(?:\n {4}.*)*)", text, re.MULTILINE)
     words = reason[1] if reason else ""
     # The first line ends with who set the reason, and when.
+    stamp = re.search(r"@(\d+)\]$", words.partition("\n")[0])
     words = re.sub(r" \[[^\[\]]*@[^\[\]]*\]$", "", words, count=1, flags=re.MULTILINE)
     base, flags = _state(state[1])
     return Node(
@@ -103,6 +104,7 @@ def one_node(text: str) -> Node:
         base=base,
         flags=flags,
         reason="\n".join(line.strip() for line in words.splitlines()),
+        reason_time=_time(stamp[1]) if stamp else None,
         boot_time=boot_times(text).get(name[1]),
     )
 
