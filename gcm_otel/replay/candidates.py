@@ -53,6 +53,8 @@ def load_candidates(files: Sequence[Path], cluster: str | None) -> list[Candidat
 
 def _load(file: Path, cluster: str | None) -> Candidate | Policy:
     document = read_document(file)
+    if document.value is None:
+        raise InputError(f"{file} is empty: for the default policy, write {{}}")
     keys = document.value if isinstance(document.value, dict) else {}
     if not any(key in keys for key in ActuatorConfig.__struct_fields__):
         return document.decode(Policy)

@@ -181,6 +181,7 @@ def test_the_history_of_a_shadow_cluster_is_replayed_and_left_alone(figures, tmp
         (["kern.log", "--reboot-takes", "2h"], site(), "each would fail"),
         (["kern.log", "--nodes", "1"], AUTOMATIC, "the recording has 2"),
         (["kern.log", "--rules", "absent.yaml"], AUTOMATIC, "absent.yaml"),
+        (["kern.log"], None, "is empty"),
         (["--history"], AUTOMATIC, "there is no database"),
         (["--history"], {"database": "sqlite:///kern.log"}, "not a database"),
     ],
