@@ -82,6 +82,9 @@ def test_edit_the_policy(page, serve):
     log_in(page, api)
     page.get_by_role("link", name="Policy").click()
     expect(page.locator("form code", has_text="external:scanner")).to_be_visible()
+    name = page.get_by_role("rowheader", name="GpuPageRetirementPending")
+    count_lines = "e => (r = new Range(), r.selectNodeContents(e), r.getClientRects().length)"
+    assert name.evaluate(count_lines) == 1
     page.get_by_role("radio", name="Automatic What").check()
     page.get_by_label("reboot for Xid 95", exact=True).uncheck()
     page.get_by_label("reprovision for Xid 79", exact=True).check()
