@@ -81,7 +81,13 @@ class SimulatedGpus(Poller[ScraperConfig]):
 
     def _gpu(self, index: int) -> GpuReading:
         identity = uuid.UUID(int=self._random.getrandbits(128))
-        gpu = Gpu(pci=_pci(index), uuid=f"GPU-{identity}", index=index, model="Simulated GPU")
+        gpu = Gpu(
+            pci=_pci(index),
+            uuid=f"GPU-{identity}",
+            index=index,
+            model="Simulated GPU",
+            serial=f"SIM{identity.int % 10**10:010}",
+        )
         self.context.gpus.learn(gpu)
         return GpuReading(
             index=index, gpu=gpu, state="ok", memory_used=60 * GIB, memory_total=80 * GIB
