@@ -15,9 +15,9 @@ STEP = 60
 class Config(Settings, kw_only=True):
     warmup: Duration = Duration(120)
     """Time under load, at the start of a job, that is ignored."""
-    window: Duration = Duration(480)
+    window: Duration = Duration(420)
     """Time under load that a GPU's figures are the medians of."""
-    confirm: Duration = Duration(180)
+    confirm: Duration = Duration(240)
     """How long a GPU must stay behind. Keep it above the time that news takes between nodes."""
     min_utilization: Annotated[float, Meta(gt=0, le=1)] = 0.5
     """The utilisation from which a reading counts as under load."""

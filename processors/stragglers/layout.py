@@ -14,7 +14,7 @@ from gcm_otel.signals import Label, Series, Subject
 
 from .window import Reading
 
-_FIELDS = {
+_FIELDS: dict[tuple[str, ...], str] = {
     (metrics.CLOCK.name, "sm"): "clock",
     (metrics.UTILIZATION.name, "general"): "utilization",
     (metrics.MEMORY_ACTIVITY.name,): "memory_activity",

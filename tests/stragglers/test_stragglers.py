@@ -131,7 +131,7 @@ def test_a_wholly_slow_node_is_found_through_the_actuator(tmp_path):
             _, reply = client.report(beat.event("", time.time_ns()), headers={"Accept": REPLY_TYPE})
             node.exchange.hear(reply["notes"])
     for node in nodes:
-        node.run(5)
+        node.run(6)
     assert [len(node.alerts) for node in nodes] == [0, 0, 0, 8]
 
 
@@ -164,3 +164,16 @@ def test_a_bad_setting_is_named(bad):
 def test_a_small_simulation_meets_both_targets():
     outcome = simulate(next(iter(SPREADS)), seed=1, size=512, tail=2)
     assert outcome.with_history >= 0.95 and outcome.false_alerts == 0
+
+
+def test_a_slowdown_of_every_node_does_not_fire_while_the_news_travels():
+    nodes, board = [Node() for _ in range(4)], listener.PeerBoard()
+    for minute in range(22):
+        for number, node in enumerate(nodes):
+            if minute == 10 + bool(number):
+                node.change(ALL, sm_clock=1.2e9)
+            node.run(1)
+            note = msgspec.convert(node.exchange.notes.get("peers", {}), Note)
+            answer = board.hear(str(number), note, 60 * minute + 15 * number)
+            node.exchange.hear({"peers": msgspec.to_builtins(answer)})
+    assert all(node.verdicts == [0] * 8 and not node.ever_slow for node in nodes)
