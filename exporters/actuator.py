@@ -44,6 +44,8 @@ class Config(ExporterConfig, kw_only=True):
     """Time between heartbeats."""
     cluster_member: bool = True
     """False on a machine that only reports on others, such as a hypervisor or a controller."""
+    jobs: bool = True
+    """Send the records of jobs that ended too, for `gcm-otel offenders`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,6 +79,10 @@ class ActuatorExporter(Exporter[Config]):
 
     def wants(self, event: Event) -> bool:
         about_member = self.config.cluster_member or event.attributes.get(NODE) != self.node.name
+        if event.name in ("gcm.job.end", "gcm.job.summary"):
+            # A summary is about this machine unless it names another. An end is the cluster's.
+            own = event.name == "gcm.job.summary" and NODE not in event.attributes
+            return self.config.jobs and (self.config.cluster_member or not own)
         return about_member and event.name in (Alert.event_name, RepairRequest.event_name)
 
     async def export_events(self, events: Sequence[Event]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from gcm_otel.actuator import hardware, intake
+from gcm_otel.actuator import hardware, intake, offenders
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.errors import Invalid, TooLarge
 from gcm_otel.actuator.model import Fault, NodeRecord, Origin
@@ -195,6 +195,7 @@ def _take_request(ledger: Ledger, cluster: Cluster, request: RepairRequest, sent
     cleared = alert is not None and alert.resolution == "cleared" and not request.needs_load
     if not (past_boot or cleared):
         intake.submit(ledger, cluster, request.node, fault)
+        offenders.note_gpu(ledger, cluster.name, request)
     elif not ledger.known_request(fault.key)[0]:
         # A boot that only looks old may yet be believed. With its key unknown, the agent is then
         # asked for the request again.

@@ -3,13 +3,16 @@
 import msgspec
 from aiohttp import web
 
-from gcm_otel.actuator import desk, fleet
+from gcm_otel.actuator import desk, fleet, offenders
 from gcm_otel.actuator.access import Right
 from gcm_otel.actuator.api.routing import CLUSTERS, PLACES, Body, Call, Reason, Route, respond
 from gcm_otel.actuator.errors import Invalid
 from gcm_otel.actuator.fleet import NodeDetail, NodeView, Standing
+from gcm_otel.actuator.jobs import KEPT_SECONDS
+from gcm_otel.actuator.offenders import Ranking
 from gcm_otel.actuator.store.items import MACHINES
 from gcm_otel.actuator.views import MachineView
+from gcm_otel.config import Duration
 from gcm_otel.text import unknown
 
 
@@ -70,10 +73,29 @@ async def revalidate(call: Call) -> web.Response:
     return respond(MachineView.of(machine))
 
 
+async def list_offenders(call: Call) -> web.Response:
+    """Rank machines and GPUs by faults, repairs and failed jobs, relative to the jobs they ran."""
+    names, (_, limit) = list(dict.fromkeys(c.name for c in call.clusters())), call.page()
+    try:
+        window = float(Duration.parse(call.request.query.get("window", "30d")))
+    except ValueError as error:
+        raise Invalid(f"window: {error}") from None
+    if not 0 < window <= KEPT_SECONDS:
+        raise Invalid(f"window must be above 0, and {Duration(KEPT_SECONDS)} at most")
+    return respond(
+        await call.site.database.read(lambda db: offenders.rank(db, names, window, limit))
+    )
+
+
+_RANKING = CLUSTERS | {
+    "window": "How far back to look, such as 7d. Default: 30d.",
+    "limit": "The most of each kind to return.",
+}
 _FILTERS = PLACES | {"standing": "Only these: healthy, degraded, unknown or in_repair."}
 ROUTES = [
     Route("GET", "/v1/nodes", Right.READ, list_nodes, _FILTERS, returns=NodeList),
     Route("GET", "/v1/clusters/{cluster}/nodes/{node}", Right.READ, show_node, returns=NodeDetail),
+    Route("GET", "/v1/offenders", Right.READ, list_offenders, _RANKING, returns=Ranking),
     Route("GET", "/v1/machines", Right.READ, list_machines, CLUSTERS, returns=MachineList),
     Route(
         "POST",

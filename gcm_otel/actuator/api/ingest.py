@@ -9,6 +9,7 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from gcm_otel.actuator.access import Right
 from gcm_otel.actuator.api.routing import Call, Route, respond
 from gcm_otel.actuator.errors import Malformed, Refusal, UnsupportedType
+from gcm_otel.actuator.jobs import JobReport, read_job, take_jobs
 from gcm_otel.actuator.reports import Report, read_report, take_reports
 from gcm_otel.actuator.topics import answer_notes
 from gcm_otel.events import REPLY_TYPE, Reply
@@ -20,7 +21,7 @@ PROTOBUF, JSON = "application/x-protobuf", "application/json"
 
 
 async def ingest(call: Call) -> web.Response:
-    """Take heartbeats, alerts and repair requests as OTLP logs. Other records are ignored.
+    """Take heartbeats, alerts, repair requests and job records as OTLP logs. Others are ignored.
 
     A bad record among good ones is a partial success. If all are bad, the call is refused.
     """
@@ -32,6 +33,7 @@ async def ingest(call: Call) -> web.Response:
     except ValueError as error:
         raise Malformed(str(error)) from None
     reports: list[Report] = []
+    jobs: list[JobReport] = []
     refusals: list[Refusal] = []
     for resource, event in records:
         try:
@@ -40,9 +42,13 @@ async def ingest(call: Call) -> web.Response:
                 if not report.is_from_outside:
                     await call.site.check_node(report.cluster, report.payload.node)
                 reports.append(report)
+            elif (job := read_job(resource, event)) and job.nodes:
+                for node in job.nodes:
+                    call.cluster(job.cluster, node)
+                jobs.append(job)
         except Refusal as refusal:
             refusals.append(refusal)
-    if refusals and not reports:
+    if refusals and not (reports or jobs):
         raise refusals[0]
     reply = Reply(rejected=len(refusals), error=str(refusals[0]) if refusals else "")
     if refusals:
@@ -52,6 +58,8 @@ async def ingest(call: Call) -> web.Response:
         reply.outcomes, reply.notes = await call.site.database.write(
             lambda db: (take_reports(db, clusters, reports), answer_notes(db, clusters, reports))
         )
+    if jobs:
+        await call.site.database.write(lambda db: take_jobs(db, jobs))
     if REPLY_TYPE in call.request.headers.get("Accept", ""):
         return respond(reply, content_type=REPLY_TYPE)
     response = ExportLogsServiceResponse()

@@ -95,6 +95,21 @@ runs = Table(
     Index("runs_by_node", "cluster", "node"),
 )
 
+# One row for each job on each of its nodes. It has no body: the database adds these up.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("cluster", Text, primary_key=True),
+    Column("job", Text, primary_key=True),
+    Column("node", Text, primary_key=True),
+    Column("family", Text, nullable=False),
+    Column("machine", Text, nullable=False),
+    Column("ended_at", Double, nullable=False),
+    Column("failed", Boolean),
+    Column("gpus", Text),
+    Index("jobs_by_time", "cluster", "ended_at"),
+)
+
 # Small things that are found by key: switches, silences, machines, the lease, cursors.
 items = Table(
     "items",

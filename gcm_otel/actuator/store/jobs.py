@@ -1,0 +1,96 @@
+"""The jobs that each machine ran, and the faults that they are set against."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+from sqlalchemy import Double, cast, delete, func, select, text
+
+from gcm_otel.actuator.model import Repair
+from gcm_otel.actuator.store.rows import Rows, to_json
+from gcm_otel.actuator.store.schema import jobs, repairs, requests
+
+
+class JobOnNode(NamedTuple):
+    cluster: str
+    job: str
+    node: str
+    family: str
+    """Its array, else the job itself."""
+    machine: str
+    ended_at: float
+    failed: bool | None
+    gpus: list[str] | None
+
+
+class Workload(NamedTuple):
+    """The jobs that ran on one machine and one set of its GPUs."""
+
+    node: str
+    machine: str
+    gpus: list[str]
+    jobs: int
+    with_outcome: int
+    failed: int
+    blame: float
+    """Each family that failed has one point, split among all the places where it did."""
+    last_at: float
+
+
+# Two sources each know a part of a job, and may tell it in any order and more than once.
+_MERGE = text(
+    f"INSERT INTO jobs ({', '.join(JobOnNode._fields)}) VALUES (:{', :'.join(JobOnNode._fields)}) "
+    "ON CONFLICT (cluster, job, node) DO UPDATE SET gpus = COALESCE(jobs.gpus, excluded.gpus), "
+    "failed = COALESCE(jobs.failed OR excluded.failed, jobs.failed, excluded.failed), "
+    "family = CASE WHEN jobs.family = jobs.job THEN excluded.family ELSE jobs.family END, "
+    "ended_at = CASE WHEN jobs.ended_at > excluded.ended_at THEN jobs.ended_at "
+    "ELSE excluded.ended_at END"
+)
+
+
+class JobBook(Rows):
+    def add_jobs(self, found: Sequence[JobOnNode]) -> None:
+        if rows := [j._asdict() | {"gpus": to_json(j.gpus) if j.gpus else None} for j in found]:
+            self.connection.execute(_MERGE, rows)
+
+    def forget_jobs(self, cluster: str, before: float) -> None:
+        old = delete(jobs).where(jobs.c.cluster == cluster, jobs.c.ended_at < before)
+        self.connection.execute(old)
+
+    def workloads(self, cluster: str, since: float) -> list[Workload]:
+        recent = (jobs.c.cluster == cluster) & (jobs.c.ended_at > since)
+        failures = (
+            select(jobs.c.family, func.count().label("places"))
+            .where(recent, jobs.c.failed)
+            .group_by(jobs.c.family)
+            .subquery()
+        )
+        place = (jobs.c.node, jobs.c.machine, jobs.c.gpus)
+        query = (
+            select(
+                *place,
+                func.count(),
+                func.count(jobs.c.failed),
+                func.count(failures.c.places),
+                func.coalesce(func.sum(1.0 / cast(failures.c.places, Double)), 0.0),
+                func.max(jobs.c.ended_at),
+            )
+            .outerjoin_from(jobs, failures, (failures.c.family == jobs.c.family) & jobs.c.failed)
+            .where(recent)
+            .group_by(*place)
+        )
+        return [
+            Workload(node, machine, msgspec.json.decode(gpus or "[]"), *figures)
+            for node, machine, gpus, *figures in self.connection.execute(query)
+        ]
+
+    def counted_requests(self, cluster: str, since: float) -> set[str]:
+        """The keys of the requests that came from no operator and under no silence."""
+        query = select(requests.c.key).where(
+            requests.c.cluster == cluster, requests.c.received_at > since, requests.c.counted
+        )
+        return set(self.connection.scalars(query))
+
+    def repairs_since(self, cluster: str, since: float) -> list[Repair]:
+        recent = (repairs.c.cluster == cluster) & (repairs.c.updated_at > since)
+        return self._all(Repair, select(repairs.c.body).where(recent))
