@@ -12,6 +12,7 @@ from gcm_otel.checks.sdc.messages import WORD_BITS, Flip, Mismatch, Outcome, Pla
 from gcm_otel.config import Duration
 from gcm_otel.events import Action
 from tests.support import harness
+from tests.support.fake_nvml import FakeNvml
 
 PRECISIONS = SdcScreen().precisions
 SCENE = Scene(Path("/nonexistent"), Path("/nonexistent"))
@@ -169,3 +170,15 @@ def test_a_slow_gpu_is_reported_and_fails_only_when_asked():
 def test_bad_settings_name_the_cause(settings, cause):
     with pytest.raises(msgspec.ValidationError, match=cause):
         msgspec.convert(settings, SdcScreen)
+
+
+async def test_a_gpu_that_cuda_cannot_reach_is_named_and_never_passes(torch, tmp_path, monkeypatch):
+    nvml = FakeNvml(tmp_path, gpus=3)
+    nvml.mig(2, [1])
+    monkeypatch.setenv("LD_LIBRARY_PATH", nvml.env["LD_LIBRARY_PATH"])
+    results = await SdcScreen().run(Scene(tmp_path, tmp_path, (nvml.uuid(1), nvml.uuid(2))))
+    assert [(r.device, r.pci, r.result) for r in results] == [
+        (nvml.uuid(1), nvml.pci(1), "unknown"),
+        (nvml.uuid(2), nvml.pci(2), "skipped"),
+    ]
+    assert "CUDA is not available" in results[0].summary
