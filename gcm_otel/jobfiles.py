@@ -2,7 +2,7 @@
 
 Each job has one file, named after its id, of `KEY=VALUE` lines with Slurm's own variable names.
 Nothing is quoted, and unknown keys are ignored. The file's modification time is the job's start.
-Hooks import this module, so it uses the standard library alone.
+A site's own hook may import this module, so it uses the standard library alone.
 """
 
 import os

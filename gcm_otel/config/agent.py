@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from gcm_otel import registry
+from gcm_otel.checks.hooks.config import HooksConfig
 from gcm_otel.component import Component, Context, Receiver
 from gcm_otel.config.document import Node, document_of, read_document
 from gcm_otel.config.values import Duration, SettingError, Settings, require_positive
@@ -54,6 +57,8 @@ class ServiceConfig(Settings, kw_only=True):
     """Time between the agent's own metrics."""
     flush_timeout: Duration = Duration(5)
     """How long the agent tries to deliver what it holds before it stops."""
+    hooks: HooksConfig = msgspec.field(default_factory=HooksConfig)
+    """What `gcm-otel-prolog` and `gcm-otel-epilog` check, and when they fail."""
     pipelines: dict[str, PipelineConfig]
     """By name. Each carries metrics and events together."""
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from typing import Any
 
+from gcm_otel.checks.hooks.desk import Hooks
 from gcm_otel.component import Component, Poller
 from gcm_otel.config.agent import AgentConfig
 from gcm_otel.health import NodeReport
@@ -37,9 +38,11 @@ class Agent:
         self._store = store
         self._telemetry = Telemetry()
         self._latest = Latest(self.pipelines)
+        self.hooks = Hooks(config, self.pipelines, store.scope("hooks"), self._read_now)
         self._deliveries = list(self.pipelines.deliveries.values())
         self._statuses = [part.status for part in self.pipelines.components] + [store.status]
         self._readers: list[asyncio.Task[None]] = []
+        self._supervisors: dict[Component[Any], asyncio.Task[None]] = {}
         self._others: list[asyncio.Task[None]] = []
         self._flush_by: float | None = None
         self._unfinished: set[Delivery] = set()
@@ -66,8 +69,17 @@ class Agent:
         receivers = list(self.pipelines.receivers.values())
         for component in self.pipelines.components:
             tasks = self._readers if component in receivers else self._others
-            tasks.append(asyncio.create_task(supervise(component)))
+            self._supervisors[component] = asyncio.create_task(supervise(component))
+            tasks.append(self._supervisors[component])
         self._readers.append(asyncio.create_task(self._keep_time()))
+        self.hooks.tick()
+
+    def _read_now(self, poller: Poller[Any]) -> None:
+        """Cut short the wait of a poller that is between two readings."""
+        task = self._supervisors.get(poller)
+        if task is not None and task in self._readers and task.cancel():
+            self._supervisors[poller] = asyncio.create_task(supervise(poller))
+            self._readers[self._readers.index(task)] = self._supervisors[poller]
 
     async def once(self) -> None:
         """Read each source to its present end."""
@@ -94,6 +106,7 @@ class Agent:
 
     async def stop(self, reloading: bool = False) -> bool:
         """Stop reading, deliver what can be, and keep the rest. True if everything arrived."""
+        await self.hooks.close()
         await _cancel(self._readers)
         self.pipelines.tick()
         self._publish()
@@ -143,6 +156,7 @@ class Agent:
         while True:
             await asyncio.sleep(min(TICK, interval))
             self.pipelines.tick()
+            self.hooks.tick()
             board = self.pipelines.board
             standing = (board.health(self.node.name), [alert.id for alert in board.alerts()])
             if standing != published or time.monotonic() >= due:

@@ -1,4 +1,4 @@
-"""The agent's local socket, which `status` and `top` ask.
+"""The agent's local socket, which `status`, `top`, `check` and the hooks ask.
 
 A client sends one line, a verb and its arguments, and reads the answer until the socket closes.
 """
@@ -14,8 +14,11 @@ SOCKET_NAME = "agent.sock"
 REPORT_NAME = "status.json"
 """The last report of an agent that has stopped."""
 TIMEOUT = 5.0
+MAX_REQUEST = 2**21
+"""Room for 1 MiB in base64."""
 
-Verbs = Mapping[str, Callable[[list[str]], bytes]]
+Verbs = Mapping[str, Callable[[list[str]], bytes | AsyncIterator[bytes]]]
+"""A verb that may have to wait gives its answer in parts, and keeps a deadline of its own."""
 
 
 @contextlib.contextmanager
@@ -40,7 +43,13 @@ async def serve(folder: Path, verbs: Verbs) -> AsyncIterator[None]:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             async with asyncio.timeout(TIMEOUT):
                 verb, *arguments = (await reader.readline()).decode().split()
-                writer.write(verbs[verb](arguments) if verb in verbs else b"unknown verb\n")
+            reply = verbs[verb](arguments) if verb in verbs else b"unknown verb\n"
+            if isinstance(reply, bytes):
+                writer.write(reply)
+            else:
+                async for part in reply:
+                    writer.write(part)
+            async with asyncio.timeout(TIMEOUT):
                 await writer.drain()
 
     path = folder / SOCKET_NAME
@@ -49,7 +58,7 @@ async def serve(folder: Path, verbs: Verbs) -> AsyncIterator[None]:
         with _address(folder) as address:
             listener.bind(address)
         path.chmod(0o600)  # Before listening, so that no one can connect in between.
-        server = await asyncio.start_unix_server(answer, sock=listener)
+        server = await asyncio.start_unix_server(answer, sock=listener, limit=MAX_REQUEST)
         try:
             yield
         finally:

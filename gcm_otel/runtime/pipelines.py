@@ -72,8 +72,12 @@ class Pipelines:
                 self._route(pipeline.deliveries[-1].exporter, pipeline)
 
     def tick(self) -> None:
+        self.broadcast(Batch("tick"))
+
+    def broadcast(self, batch: Batch) -> None:
+        """Carry a batch that is no receiver's through every pipeline."""
         for pipeline in self.pipelines:
-            pipeline.carry(Batch("tick"))
+            pipeline.carry(batch.copy())
 
     def _receiver(self, name: str) -> Receiver[Any]:
         if name not in self.receivers:

@@ -42,12 +42,17 @@ class Service:
             verbs: control.Verbs = {
                 "status": lambda _: msgspec.json.encode(self._agent.report()),
                 "points": lambda metrics: msgspec.json.encode(self._agent.snapshot(set(metrics))),
+                "prolog": lambda arguments: self._agent.hooks.prolog(arguments),
+                "epilog": lambda arguments: self._agent.hooks.epilog(arguments),
+                "results": lambda arguments: self._agent.hooks.results(arguments),
             }
             try:
                 (folder / control.REPORT_NAME).unlink(missing_ok=True)
                 await stack.enter_async_context(control.serve(folder, verbs))
             except OSError as error:
-                log.warning("`gcm-otel status` will get no answer: %s", explain(error))
+                log.warning(
+                    "`gcm-otel status` and the hooks will get no answer: %s", explain(error)
+                )
             finished = True
             if once:
                 finished = await self._read_once()
@@ -55,7 +60,9 @@ class Service:
                 await self._serve(store)
             delivered = await self._agent.stop()
             with contextlib.suppress(OSError):
-                (folder / control.REPORT_NAME).write_bytes(verbs["status"]([]))
+                (folder / control.REPORT_NAME).write_bytes(
+                    msgspec.json.encode(self._agent.report())
+                )
             await store.close(config.service.flush_timeout)
             return finished and delivered
 

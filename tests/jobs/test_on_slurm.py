@@ -1,7 +1,8 @@
-"""Real Slurm and the example hooks, through the agent, into real backends and an actuator."""
+"""Real Slurm and the hooks, through the agent, into real backends and an actuator."""
 
 import re
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -17,10 +18,10 @@ from tests.test_end_to_end import agent_config, log_xid
 
 def hooks(root):
     """Slurm gives a hook none of our environment, so a wrapper names the folder."""
+    (root / "hooks.conf").write_text(f"jobs_dir={root}/run/gcm-otel/jobs\n")
     for name in ("prolog", "epilog"):
         (script := root / name).write_text(
-            f"#!/bin/sh\nGCM_OTEL_JOBS_DIR={root}/run/gcm-otel/jobs"
-            f" exec {REPOSITORY}/configs/slurm/{name}.sh\n"
+            f"#!/bin/sh\nexec {sys.executable} {REPOSITORY}/scripts/gcm-otel-{name} --state-dir {root}\n"
         )
         script.chmod(0o755)
     return f"Prolog={root}/prolog\nEpilog={root}/epilog"

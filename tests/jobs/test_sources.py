@@ -104,17 +104,12 @@ def test_a_setting_or_a_uuid_settles_the_order(tmp_path):
     assert rig.tagged() == {3: "1", 6: "2"}
 
 
-def test_the_example_hooks_write_what_the_module_does(tmp_path):
+def test_a_sites_own_hook_can_write_and_remove_a_jobs_file(tmp_path):
     variables = dict.fromkeys(jobfiles.VARIABLES, "3") | {"SLURM_JOB_ACCOUNT": "a $(b) 'c'"}
-    env = variables | {"GCM_OTEL_JOBS_DIR": str(tmp_path / "sh")}
-    subprocess.run(REPOSITORY / "configs/slurm/prolog.sh", env=env, check=True)
-    jobfiles.write(variables, tmp_path / "py")
-    assert (tmp_path / "sh/3").read_bytes() == (tmp_path / "py/3").read_bytes()
-    assert jobfiles.parse((tmp_path / "sh/3").read_bytes()) == variables
-    subprocess.run(REPOSITORY / "configs/slurm/epilog.sh", env=env, check=True)
-    assert not list((tmp_path / "sh").iterdir())
-    env["GCM_OTEL_JOBS_DIR"] = str(tmp_path / "py/3/under-a-file")
-    subprocess.run(REPOSITORY / "configs/slurm/prolog.sh", env=env, check=True)
+    jobfiles.write(variables, tmp_path / "jobs")
+    assert jobfiles.parse((tmp_path / "jobs/3").read_bytes()) == variables
+    jobfiles.remove(variables, tmp_path / "jobs")
+    assert not list((tmp_path / "jobs").iterdir())
     with pytest.raises(ValueError, match="not a job's id"):
         jobfiles.write({"SLURM_JOB_ID": "../x"}, tmp_path)
 

@@ -1,0 +1,1 @@
+"""The agent's side of `gcm-otel-prolog` and `gcm-otel-epilog`."""
