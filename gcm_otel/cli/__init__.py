@@ -15,6 +15,7 @@ from gcm_otel.text import printable
 BAD_INPUT = 3
 
 COMMANDS = (
+    "bisect",
     "check",
     "offenders",
     "repairs",
