@@ -13,7 +13,7 @@ from gcm_otel.gpu.inventory import Gpu
 from gcm_otel.signals import Event
 from gcm_otel.xid import Impact, diagnose
 
-from .readings import Readings
+from .readings import Part, Readings
 
 MAX_JOBS = 512
 MAX_XIDS = 64
@@ -26,6 +26,7 @@ _COUNTERS = {
     metrics.RETIRED_PAGES.name: "retired_pages_{}",
     metrics.REMAP_FAILED.name: "remap_failed",
 }
+_KEYS: dict[Part, str] = {"gpus": hw.PCI, "rails": hw.HW_ID}
 _ATTRIBUTES = {
     hw.JOB_ID: "SLURM_JOB_ID",
     hw.JOB_USER: "SLURM_JOB_USER",
@@ -73,7 +74,7 @@ class Job(msgspec.Struct, kw_only=True):
 
 def counters(readings: Readings, since_ns: int = 0) -> Counters:
     found: Counters = {}
-    for part, key in (("gpus", hw.PCI), ("rails", hw.HW_ID)):
+    for part, key in _KEYS.items():
         for metric, about, value in readings.points(part, _COUNTERS, since_ns):
             if key in about:
                 name = _COUNTERS[metric].format(about.get("error.type"))
