@@ -148,8 +148,8 @@ def test_an_unknown_root_means_no_action():
 
 
 def test_default_rules_watch_metrics_that_exist():
-    receivers = (load(Role.RECEIVER, name) for name in installed(Role.RECEIVER))
-    known = {metric.name for receiver in receivers for metric in receiver.metrics}
+    sources = (load(role, name) for role in Role for name in installed(role))
+    known = {metric.name for source in sources for metric in source.metrics}
     for rule in default_rules().values():
         readings = [r.metric for r in rule.evidence.values() if not isinstance(r, str)]
         assert {rule.metric, rule.relative_to, *readings} - {None} <= known
