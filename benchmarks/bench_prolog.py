@@ -4,9 +4,9 @@ import contextlib
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
+import venv
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,8 +16,6 @@ from tests.support.backends import SERVERS, rotel
 from tests.support.harness import REPOSITORY
 
 WORK = "One prolog, 8 GPUs and 8 rails"
-# A virtual environment's .pth files slow both sides, and would flatter the ratio.
-PYTHON = Path(sys.executable).resolve()
 GCM = SERVERS / "gcm/bin/health_checks"
 
 
@@ -46,13 +44,16 @@ def gcm_seconds(folder: Path) -> float:
 
 def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        # The .pth files of a development environment slow both sides, and would flatter the ratio.
+        venv.create(f"{folder}/venv", symlinks=True)
+        python = f"{folder}/venv/bin/python"
         node = Node(Path(folder), stack).start("10s")
         env = {"GCM_OTEL_STATE_DIR": str(node.state), "SLURM_JOB_GPUS": ALL}
-        prolog: list[object] = [PYTHON, REPOSITORY / "scripts/gcm-otel-prolog"]
+        prolog: list[object] = [python, REPOSITORY / "scripts/gcm-otel-prolog"]
         pairs = []
         for job in "12" * 20:
             env["SLURM_JOB_ID"] = job
-            pairs.append((seconds(prolog, env), seconds([PYTHON, "-c", "pass"], env)))
+            pairs.append((seconds(prolog, env), seconds([python, "-c", "pass"], env)))
         ours, bare = map(statistics.median, zip(*pairs, strict=True))
         took = f"{ours * 1000:.1f} ms"
         baseline = f"`python -c pass` {bare * 1000:.1f} ms"
