@@ -141,7 +141,7 @@ def test_an_epilog_failure_becomes_a_repair_with_evidence_and_the_node_returns(
         wait_for(lambda: rig.drain_events() == ["adopted", "passed"])
     repair = reaches(rig.api, "acting")
     assert (repair["action"], repair["evidence"]["device"]) == ("reboot", rig.nvml.uuid(3))
-    assert "4242" in str(repair["evidence"]["findings"])
+    assert repair["evidence"]["findings"]["pids"] == [4242]
     assert job in repair["evidence"]["job"].values()
     assert rig.reason().startswith("gcm-otel:")
 

@@ -24,7 +24,7 @@ class CheckResult(Payload, kw_only=True):
     event_name: ClassVar[str] = "gcm.check.result"
 
     check: str
-    """The check's name. The ladder and the checklist go by it."""
+    """The check's name. Its alert is `CheckFailed`, with this as `failed_check` in the evidence."""
     result: Verdict
     summary: str
     """The cause, in a sentence."""

@@ -61,14 +61,21 @@ def facts_of(rule: Rule, attributes: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def bounded(value: Any) -> Any:
+def bounded(value: Any, depth: int = 3) -> Any:
     """A small value that JSON and OTLP can both carry."""
     if isinstance(value, float) and math.isfinite(value):
         value = int(value) if value.is_integer() else round(value, 4)
     if isinstance(value, int | float) and abs(value) < 2**63:
         return value
+    small = (
+        isinstance(value, dict | list | tuple)
+        and depth > 0
+        and len(repr(value)) <= MAX_ITEMS * MAX_TEXT
+    )
+    if isinstance(value, dict) and small:
+        return {bounded(str(key)): bounded(item, depth - 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [bounded(str(item)) for item in value[:MAX_ITEMS]]
+        return [bounded(item if small else str(item), depth - 1) for item in value[:MAX_ITEMS]]
     return str(value)[:MAX_TEXT].encode(errors="replace").decode()
 
 
