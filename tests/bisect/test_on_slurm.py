@@ -1,0 +1,226 @@
+"""The Slurm launcher, on a real cluster of eight nodes."""
+
+import asyncio
+import json
+import pwd
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from gcm_otel.bisect.launchers import open_launcher
+from gcm_otel.bisect.model import Problem, Session, Status, Subtask, Workload
+from gcm_otel.errors import InputError
+from gcm_otel.schedulers.base import MARK
+from tests.support.harness import wait_for
+from tests.support.slurm import slurm, slurm_cluster  # noqa: F401
+
+OUR_REASON = f"{MARK} xid 79 | GPU 3"
+
+
+@pytest.fixture
+def cluster(slurm):  # noqa: F811
+    return slurm
+
+
+class Trial:
+    """A session's launcher, driven by hand."""
+
+    def __init__(self, cluster, folder, nodes, command=(), name="a", job=None, **options):
+        options = {"bin_dir": str(cluster.bin), "conf": str(cluster.conf), **options}
+        self.session = Session(
+            id=f"bisect-{name}{time.monotonic_ns():x}",
+            launcher="slurm",
+            problem=Problem(nodes=tuple(nodes)),
+            workload=Workload(command=list(command), job=job, options=options),
+            timeout=30,
+        )
+        self.launcher = open_launcher(self.session, lambda: None)
+        self.log = folder / f"{name}%j.log"
+
+    async def run(self, *nodes):
+        subtask = Subtask(name=f"{self.session.id}-{nodes[0]}", group="A", nodes=list(nodes))
+        await self.launcher.start(subtask, self.log)
+        async with asyncio.timeout(60):
+            while not (result := await self.launcher.poll(subtask, self.log))[0].has_ended:
+                await asyncio.sleep(0.2)
+        return result
+
+
+def reservations(cluster):
+    text = cluster.run("scontrol", "-o", "show", "reservation")
+    return text if "ReservationName" in text else ""
+
+
+def assert_nothing_is_left(cluster):
+    assert cluster.run("squeue", "-h") == ""
+    assert reservations(cluster) == ""
+
+
+def drain(cluster, node, reason):
+    cluster.run("scontrol", "update", f"NodeName={node}", "State=DRAIN", f"Reason={reason}")
+
+
+async def test_a_command_gets_its_words_unchanged_and_its_group(cluster, tmp_path):
+    words = [":", "$(echo no); `x` *", "", "it's\n", "--nodes=1"]
+    names = ["RANK", "WORLD_SIZE", "SLURMD_NODENAME", "MASTER_ADDR", "GCM_BISECT_NODES"]
+    code = f"import json,os,sys; seen=[*map(os.getenv,{names}),sys.argv[1:]];"
+    code += "os.write(1,json.dumps(seen).encode()+b'\\n')"
+    trial = Trial(cluster, tmp_path, ["n2", "n3"], [sys.executable, "-c", code, *words])
+    await trial.launcher.lock(60)
+    assert await trial.run("n3", "n2") == (Status.PASSED, "exited 0")
+    assert [json.loads(line) for line in sorted(trial.log.read_text().splitlines()[1:])] == [
+        ["0", "2", "n2", "127.0.0.1", "n3,n2", words],
+        ["1", "2", "n3", "127.0.0.1", "n3,n2", words],
+    ]
+    await trial.launcher.release()
+    assert_nothing_is_left(cluster)
+
+
+@pytest.mark.parametrize(
+    ("command", "options", "cause"),
+    [
+        ("no-such-program", {}, "has no program no-such-program"),
+        ("true", {"partition": "nowhere"}, "nvalid partition"),
+        ("true", {"sbatch_options": "--hold", "start_timeout": "1s"}, "JobHeld"),
+    ],
+)
+async def test_a_job_that_cannot_start_is_no_fault(cluster, tmp_path, command, options, cause):
+    trial = Trial(cluster, tmp_path, ["n1", "n2"], [command], **options)
+    await trial.launcher.lock(60)
+    status, detail = await trial.run("n1")
+    assert status is Status.LAUNCH_FAILED
+    assert cause in detail
+    await trial.launcher.release()
+    assert_nothing_is_left(cluster)
+
+
+async def test_a_failed_prolog_is_no_fault(tmp_path):
+    prolog = tmp_path / "prolog"
+    prolog.write_text('#!/bin/sh\n[ "$SLURMD_NODENAME" = n1 ]\n')
+    prolog.chmod(0o755)
+    with (
+        tempfile.TemporaryDirectory(prefix="slurm-") as folder,
+        slurm_cluster(Path(folder), 3, f"Prolog={prolog}", accounting=False) as own,
+    ):
+        trial = Trial(own, tmp_path, own.nodes, ["true"], start_timeout="10s")
+        await trial.launcher.lock(60)
+        for group in [("n1", "n2"), ("n3",)]:
+            assert (await trial.run(*group))[0] is Status.LAUNCH_FAILED
+        assert await trial.launcher.precheck(["n3"]) == [
+            "n3: drained by someone else (Prolog error)"
+        ]
+        await trial.launcher.release()
+        assert_nothing_is_left(own)
+
+
+async def test_the_precheck_names_each_obstacle_and_the_lock_keeps_others_out(cluster, tmp_path):
+    job = cluster.submit("sleep 100", "-w", "n1")
+    drain(cluster, "n2", "bad cable")
+    drain(cluster, "n3", OUR_REASON)
+    cluster.run("scontrol", "update", "NodeName=n4", "State=DOWN", "Reason=no power")
+    first = Trial(cluster, tmp_path, ["n5", "n6"], ["true"])
+    await first.launcher.lock(60)
+    await first.launcher.lock(600)
+    assert "Duration=00:10:0" in reservations(cluster)
+    outsider = cluster.submit("true", "-w", "n6")
+    wait_for(lambda: cluster.job_state(job) == "RUNNING")
+
+    second = Trial(cluster, tmp_path, ["n5", "n7"], ["true"], name="b")
+    assert sorted(await second.launcher.precheck(["n1", "n2", "n3", "n4", "n5", "n7", "n9"])) == [
+        f"n1: busy with job {job} of root",
+        "n2: drained by someone else (bad cable)",
+        "n4: down (no power)",
+        f"n5: locked by the reservation {first.session.id}",
+        "n9: Slurm has no such node",
+    ]
+    with pytest.raises(InputError, match="locked by"):
+        await second.launcher.lock(60)
+    await second.launcher.release()
+    assert (await first.run("n5"))[0] is Status.PASSED
+    assert cluster.job_state(outsider) == "PENDING"
+    await first.launcher.release()
+    wait_for(lambda: cluster.job_state(outsider) == "COMPLETED")
+
+
+async def test_a_drain_that_comes_during_the_session_is_not_lifted(cluster, tmp_path):
+    trial = Trial(cluster, tmp_path, ["n1", "n2"], ["true"])
+    await trial.launcher.lock(60)
+    drain(cluster, "n1", OUR_REASON)
+    await trial.launcher.lock(60)
+    assert await trial.launcher.precheck(["n1", "n2"]) == [
+        f"n1: drained since the session began ({OUR_REASON})"
+    ]
+    await trial.launcher.release()
+    assert cluster.node_state("n1") == "idle+drain"
+
+
+async def test_jobs_that_cannot_be_bisected_are_refused(cluster, tmp_path):
+    single, roots = cluster.submit("true"), cluster.submit("true", "-N2")
+    cluster.run("srun", "-N2", "true")
+    wait_for(lambda: not cluster.run("squeue", "-h"))
+    for job, cause in {
+        single: "one node",
+        roots: "belongs to root",
+        str(int(roots) + 1): "no batch script",
+        "999999": "knows no job",
+        "--all": "not the id",
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            await Trial(cluster, tmp_path, [], job=job).launcher.describe_job(job)
+
+
+@pytest.fixture
+def nobodys_folder(cluster):
+    """Also lets that user's jobs reach the cluster's files."""
+    for path in [cluster.folder, *cluster.folder.glob("*.conf")]:
+        if path.name != "slurmdbd.conf":
+            path.chmod(0o755)
+    with tempfile.TemporaryDirectory(prefix="nobody-") as folder:
+        shutil.chown(folder, "nobody")
+        yield Path(folder)
+
+
+async def test_a_script_is_rerun_as_its_owner(cluster, tmp_path, nobodys_folder, monkeypatch):
+    script = """#!/bin/bash -e
+#SBATCH --nodes=4 --ntasks-per-node=2 --gres=gpu:2
+[[ $GCM_BISECT_NODES ]] || exec sleep 100
+: torchrun --nnodes=4
+echo "$(id -un) $PWD $WORLD_SIZE $SLURM_GPUS_ON_NODE $(srun echo | wc -l) ${OUR_SECRET:-none}"
+exit 7
+"""
+    nobody = pwd.getpwnam("nobody")
+    identity = [f"--uid={nobody.pw_uid}", f"--gid={nobody.pw_gid}", f"--chdir={nobodys_folder}"]
+    job = cluster.submit(script, "-w", "n[1-4]", *identity)
+    wait_for(lambda: cluster.job_state(job) == "RUNNING")
+    monkeypatch.setenv("OUR_SECRET", "leaked")
+    trial = Trial(cluster, tmp_path, cluster.nodes[:4], job=job)
+    described = await trial.launcher.describe_job(job)
+    assert (described.nodes, described.is_running) == (cluster.nodes[:4], True)
+    assert "line 4 of its script cannot be adjusted" in described.impact[-1]
+    assert await trial.launcher.precheck(described.nodes) == []
+    await trial.launcher.lock(60)
+    await trial.launcher.stop_job()
+    assert cluster.job_state(job) == "CANCELLED"
+    assert await trial.run("n3", "n4") == (Status.FAILED, "exited 7")
+    assert f"nobody {nobodys_folder} 4 2 4 none" in trial.log.read_text()
+    await trial.launcher.release()
+    assert_nothing_is_left(cluster)
+
+
+async def test_a_job_that_the_controller_forgot_is_found_in_the_accounts(tmp_path):
+    conf = "MinJobAge=2\nAccountingStoreFlags=job_script"
+    with (
+        tempfile.TemporaryDirectory(prefix="slurm-") as folder,
+        slurm_cluster(Path(folder), 2, conf) as own,
+    ):
+        job = own.submit("exit 3", "-N2", "--uid=nobody", "--chdir=/tmp", "--output=/dev/null")
+        wait_for(lambda: not own.run("squeue", "-h", "-t", "all"), 90)
+        trial = Trial(own, tmp_path, [], job=job)
+        described = await trial.launcher.describe_job(job)
+        assert (described.nodes, described.state) == (["n1", "n2"], "failed")
+        original = trial.session.workload.original
+        assert (original["script"].strip(), original["folder"]) == ("#!/bin/sh\nexit 3", "/tmp")
