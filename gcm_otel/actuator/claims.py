@@ -3,6 +3,7 @@
 import secrets
 
 from gcm_otel.actuator import transitions
+from gcm_otel.actuator.bisections import locks
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide import lifecycle, rails
 from gcm_otel.actuator.errors import Conflict, Forbidden
@@ -22,7 +23,8 @@ def claim(
     if attempt.started_at is not None:
         raise Conflict(f"{attempt.executor} has already claimed {repair.id}")
     controls, silences = ledger.controls(cluster.name), ledger.silences(cluster.name)
-    if stop := rails.stop(repair, controls, silences, ledger.now):
+    bisected = locks.locked(ledger, cluster.name)
+    if stop := rails.stop(repair, controls, silences, bisected, ledger.now):
         raise Conflict(stop.reason)
     if cluster.config.policy.mode is Mode.SHADOW:
         raise Conflict("the cluster is in shadow mode")

@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
@@ -57,6 +58,30 @@ class NoScheduler(Settings, tag="none", kw_only=True):
     """The cluster's nodes. Default: any name."""
 
 
+class BisectConfig(Settings, kw_only=True):
+    launcher: Literal["slurm", "kubernetes", "command"]
+    """Where the groups run."""
+    command: list[str] = []
+    """The diagnostic that each group runs. Default: the built-in probe."""
+    settings: dict[str, str] = {}
+    """The launcher's settings, as `bisect start --set` takes them."""
+    mode: Literal["fault", "perf"] = "fault"
+    """Whether to look for a node that fails or for one that is slow."""
+    timeout: Duration = Duration(600)
+    """How long one group may run."""
+    max_duration: Duration = Duration(4 * 3600)
+    """How long a whole bisection may take."""
+    action: Action = Action.REBOOT
+    """What is requested for a confirmed node."""
+
+    def __post_init__(self) -> None:
+        require_positive(self, "timeout", "max_duration")
+        if self.launcher == "command" and not self.command:
+            raise SettingError("the command launcher needs a command", "command")
+        if self.action is Action.REMOVE:
+            raise SettingError("only an operator may ask to remove a node", "action")
+
+
 class ClusterConfig(Settings, kw_only=True):
     scheduler: NoScheduler | SlurmConfig | KubernetesConfig
     """Who runs jobs on the nodes."""
@@ -66,6 +91,8 @@ class ClusterConfig(Settings, kw_only=True):
     """What a node must pass before it rejoins."""
     capacity_command: list[str] | None = None
     """Asked before each repair starts, for example about a spare machine. Exits 0 to allow it."""
+    bisect: BisectConfig | None = None
+    """How the bisections of the policy's `node_bisection` are run."""
     policy: Policy = msgspec.field(default_factory=Policy)
     """What may be repaired without a person, and how much at once."""
     poll_interval: Duration = Duration(5)

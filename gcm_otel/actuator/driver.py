@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from gcm_otel.actuator import hook_drains, transitions
+from gcm_otel.actuator.bisections import locks
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide import lifecycle, rails
 from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Outcome, Wait
@@ -45,7 +46,8 @@ def advance(
         frozen = SHADOW
     for repair in ledger.current_repairs(cluster.name, node):
         own = outcome if outcome and outcome.repair_id == repair.id else None
-        if repair.release_due and not frozen:
+        # A session puts back the cordon that it found, so ours is lifted after it.
+        if repair.release_due and not frozen and node not in locks.locked(ledger, cluster.name):
             if own is None or own.effect is not Effect.RELEASE:
                 return Due(repair, Effect.RELEASE)
             _released(ledger, repair, own)
@@ -77,9 +79,8 @@ def settle_action(ledger: Ledger, outcome: Outcome) -> None:
 def _steps(
     ledger: Ledger, cluster: Cluster, repair: Repair, sight: Sight, outcome: Outcome | None
 ) -> Due | None:
-    stop = rails.stop(
-        repair, ledger.controls(cluster.name), ledger.silences(cluster.name), ledger.now
-    )
+    controls, silences = ledger.controls(cluster.name), ledger.silences(cluster.name)
+    stop = rails.stop(repair, controls, silences, locks.locked(ledger, cluster.name), ledger.now)
     agent = ledger.node(cluster.name, repair.node)
     while repair.state.is_under_way:
         objection = _objection(ledger, repair) if repair.state is State.VALIDATING else None

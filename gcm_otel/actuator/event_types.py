@@ -16,6 +16,8 @@ _NAMES = {
     "policy": "changed",
     "hook": "failed",
     "drain": "adopted passed lifted left",
+    "bisect": "started ended",
+    "bisection": "skipped shadowed recommended approved held running done failed dismissed",
     "machine": "retired revalidated",
 }
 EVENT_TYPES = [f"gcm.{group}.{name}" for group, names in _NAMES.items() for name in names.split()]

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gcm_otel.actuator import hook_drains, transitions
+from gcm_otel.actuator.bisections import locks
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide import consent, rails
 from gcm_otel.actuator.decide.rails import Load
@@ -27,9 +28,11 @@ class Plan(NamedTuple):
 def plan(ledger: Ledger, cluster: Cluster, capacity: Mapping[str, str | None]) -> Plan:
     """`capacity` has the command's fresh answers, by repair: its objection, or None."""
     repairs = ledger.current_repairs(cluster.name)
+    on_loan = locks.on_loan(ledger, cluster)
     for repair in repairs:
         transitions.reconsider(ledger, cluster, repair)
-        _notice_release(ledger, cluster, repair)
+        if repair.id not in on_loan:
+            _notice_release(ledger, cluster, repair)
     gate = _Gate(ledger, cluster, repairs)
     ask = None
     for repair in repairs:
@@ -50,7 +53,7 @@ def plan(ledger: Ledger, cluster: Cluster, capacity: Mapping[str, str | None]) -
             gate.load.admit(repair)
             _start(ledger, cluster, repair, repairs)
     nodes = {r.node for r in repairs if r.state.is_under_way or r.release_due}
-    return Plan(nodes | hook_drains.plan(ledger, cluster, repairs), ask)
+    return Plan(nodes | (hook_drains.plan(ledger, cluster, repairs) - gate.bisected.keys()), ask)
 
 
 class _Gate:
@@ -58,6 +61,7 @@ class _Gate:
         self._ledger, self._cluster = ledger, cluster
         self._controls = ledger.controls(cluster.name)
         self._silences = ledger.silences(cluster.name)
+        self.bisected = locks.locked(ledger, cluster.name)
         # A survey can predate our latest cordons, so those are counted from our own record.
         ours = {r.node for r in repairs if r.state.is_under_way or r.cordon is Cordon.OURS}
         # One that has not started takes its node out anew, unless the survey shows it cordoned.
@@ -70,14 +74,14 @@ class _Gate:
         }
         self.load = Load(
             size=cluster.size(ledger),
-            out_of_service=ours | hook_drains.out_of_service(ledger, cluster),
+            out_of_service=ours | hook_drains.out_of_service(ledger, cluster) | set(self.bisected),
             under_way=sum(map(rails.takes_a_slot, repairs)),
             external_starts=ledger.external_starts(cluster.name, ledger.now - HOUR),
         )
 
     def hold(self, repair: Repair) -> Hold | None:
         ledger, cluster, policy = self._ledger, self._cluster, self._cluster.config.policy
-        if stop := rails.stop(repair, self._controls, self._silences, ledger.now):
+        if stop := rails.stop(repair, self._controls, self._silences, self.bisected, ledger.now):
             return stop
         too_old = ledger.now - cluster.surveyed_at > cluster.config.poll_interval + MAX_SURVEY_AGE
         if cluster.outage or too_old:

@@ -130,6 +130,19 @@ class Ladder(Settings, kw_only=True):
     """How often an action may run for one fault before the next is a rung higher."""
 
 
+class NodeBisection(Settings, kw_only=True):
+    enabled: bool = False
+    """Recommend a bisection when a job fails on several nodes and no alert explains it."""
+    auto_approve: bool = False
+    """In automatic mode, start it without a person."""
+    min_nodes: Annotated[int, Meta(ge=2)] = 2
+    """Leave smaller jobs alone."""
+    per_day: Count = 2
+    """The most that are recommended in 24 hours."""
+    wait_for_alerts: Duration = Duration(120)
+    """How long a late alert has to explain the failure."""
+
+
 class Policy(Settings, kw_only=True):
     mode: Mode = Mode.APPROVE
     """`approve`: a person decides. `automatic`: so does the checklist. `shadow`: record what
@@ -146,6 +159,8 @@ class Policy(Settings, kw_only=True):
     """Stops all repairs in a mass event, until a person resets it."""
     ladder: Ladder = msgspec.field(default_factory=Ladder)
     """When a returning fault gets a heavier action."""
+    node_bisection: NodeBisection = msgspec.field(default_factory=NodeBisection)
+    """When the nodes of a failed job are bisected."""
     step_timeout: Duration = Duration(1800)
     """How long cordoning, draining or rejoining may take before it goes to a person."""
     hold_timeout: Duration = Duration(DAY)

@@ -13,6 +13,7 @@ from aiohttp import web
 from gcm_otel.actuator import policies
 from gcm_otel.actuator.access import Keyring, generate_tokens
 from gcm_otel.actuator.api.app import application
+from gcm_otel.actuator.bisections.runner import Bisector
 from gcm_otel.actuator.config import ActuatorConfig
 from gcm_otel.actuator.engine import IDLE_SURVEY_SECONDS, Engine
 from gcm_otel.actuator.kubernetes_bridge import bridges
@@ -67,7 +68,7 @@ async def running(config: ActuatorConfig, state_dir: Path) -> AsyncIterator[tupl
             raise InputError(f"cannot listen on {config.listen}: {cause}") from None
         url = f"{'https' if tls else 'http'}://{Address(host, runner.addresses[0][1])}"
         log.info("the actuator is listening on %s", url)
-        await stack.enter_async_context(_duties(site, outlets))
+        await stack.enter_async_context(_duties(site, [*outlets, Bisector(site, state_dir).run]))
         yield site, url
 
 

@@ -16,6 +16,7 @@ BAD_INPUT = 3
 
 COMMANDS = (
     "bisect",
+    "bisections",
     "check",
     "offenders",
     "repairs",

@@ -12,6 +12,7 @@ from gcm_otel.actuator.api.routing import MAX_BODY_BYTES
 from gcm_otel.events import REPLY_TYPE, Health, Heartbeat
 from tests.actuator.subscribers import healing, reach
 from tests.support.actuator import Client, agent_request
+from tests.support.harness import wait_for
 
 OPERATIONS = {(m.upper(), path) for path, item in description()["paths"].items() for m in item}
 
@@ -108,9 +109,19 @@ def test_every_route_answers_as_described(checked):
     api.post(f"/v1/repairs/{asked['id']}/dismiss", {"reason": "a drill"})
     silence = {"cluster": "research", "reason": "upgrade", "duration": "1h"}
     silence_id = api.post("/v1/silences", silence, expected=201)["id"]
+    problem = {"nodes": ["n090", "n091"]}
+    session = {"id": "s1", "launcher": "command", "problem": problem, "workload": {}, "timeout": 9}
+    api.post("/v1/bisect-sessions", {"cluster": "research", "session": session, "lease_seconds": 9})
+    bisecting = {"policy": {"node_bisection": {"enabled": True, "wait_for_alerts": "0s"}}}
+    assert api.call("PUT", "/v1/clusters/research/policy", bisecting)[0] == 200
+    job = {"cluster": "research", "job": "7", "nodes": "n[092-093]"}
+    made = api.post("/v1/failed-jobs", job | {"started_at": "2020-01-01T00:00:00Z"})["bisection"]
+    wait_for(lambda: api.call("POST", f"/v1/bisections/{made['id']}/approve")[0] == 200)
+    api.post(f"/v1/bisections/{made['id']}/dismiss", {"reason": "a drill"})
     for method, template in OPERATIONS:
         if method == "GET":
-            assert api.get(template.format(id=repair["id"], cluster="research", node="n001"))
+            name = "s1" if "bisect" in template else repair["id"]
+            assert api.get(template.format(id=name, cluster="research", node="n001"))
     assert api.call("PUT", "/v1/clusters/research/policy", {"policy": {}, "version": 9})[0] == 409
     assert api.call("PUT", "/v1/clusters/research/policy", {"policy": {}})[0] == 200
     assert api.call("DELETE", f"/v1/silences/{silence_id}")[0] == 200

@@ -9,7 +9,16 @@ from aiohttp.typedefs import Handler
 from google.rpc.status_pb2 import Status
 
 from gcm_otel.actuator.access import Right
-from gcm_otel.actuator.api import controls, decisions, events, fleet, ingest, policy, repairs
+from gcm_otel.actuator.api import (
+    bisections,
+    controls,
+    decisions,
+    events,
+    fleet,
+    ingest,
+    policy,
+    repairs,
+)
 from gcm_otel.actuator.api.openapi import Json, describe_api
 from gcm_otel.actuator.api.routing import MAX_BODY_BYTES, Call, Problem, Route, respond
 from gcm_otel.actuator.console.app import mount
@@ -20,7 +29,9 @@ from gcm_otel.actuator.store import Ledger
 log = logging.getLogger(__name__)
 
 ROUTES = [
-    r for part in (ingest, repairs, decisions, controls, policy, fleet, events) for r in part.ROUTES
+    r
+    for part in (ingest, repairs, decisions, controls, policy, fleet, events, bisections)
+    for r in part.ROUTES
 ]
 
 

@@ -8,6 +8,8 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 
 from gcm_otel.actuator.access import Right
 from gcm_otel.actuator.api.routing import Call, Route, respond
+from gcm_otel.actuator.bisections import trigger
+from gcm_otel.actuator.bisections.model import FailedJob
 from gcm_otel.actuator.errors import Malformed, Refusal, UnsupportedType
 from gcm_otel.actuator.jobs import JobReport, read_job, take_jobs
 from gcm_otel.actuator.reports import Report, read_report, take_reports
@@ -34,6 +36,7 @@ async def ingest(call: Call) -> web.Response:
         raise Malformed(str(error)) from None
     reports: list[Report] = []
     jobs: list[JobReport] = []
+    failures: list[tuple[str, FailedJob]] = []
     refusals: list[Refusal] = []
     for resource, event in records:
         try:
@@ -46,6 +49,8 @@ async def ingest(call: Call) -> web.Response:
                 for node in job.nodes:
                     call.cluster(job.cluster, node)
                 jobs.append(job)
+                if job.failed and len(job.nodes) > 1:
+                    failures.append((job.cluster, trigger.failed_job(job, event)))
         except Refusal as refusal:
             refusals.append(refusal)
     if refusals and not (reports or jobs):
@@ -60,6 +65,11 @@ async def ingest(call: Call) -> web.Response:
         )
     if jobs:
         await call.site.database.write(lambda db: take_jobs(db, jobs))
+    if failures:
+        known, by = call.site.clusters, call.caller.name
+        await call.site.database.write(
+            lambda db: [trigger.hear(db, known[name], failure, by) for name, failure in failures]
+        )
     if REPLY_TYPE in call.request.headers.get("Accept", ""):
         return respond(reply, content_type=REPLY_TYPE)
     response = ExportLogsServiceResponse()

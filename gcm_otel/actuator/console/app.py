@@ -16,7 +16,7 @@ from gcm_otel.actuator.errors import Forbidden, Invalid, Malformed, Refusal, Una
 from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Ledger
 
-from . import fleet, logins, policy, records, repairs
+from . import bisect, fleet, logins, policy, records, repairs
 from .rendering import HEADERS, redirect, render
 from .visit import SIMULATED, Visit
 
@@ -40,6 +40,8 @@ PAGES: dict[str, Page] = {
     "policy": policy.first,
     "clusters/{cluster}/policy": policy.show,
     "clusters/{cluster}/policy.yaml": policy.export,
+    "bisect": bisect.overview,
+    "bisect/{id}": bisect.session,
     "audit": records.audit,
     "silences": records.silences,
 }
@@ -52,6 +54,8 @@ FORMS: dict[str, tuple[Form, Page]] = {
     "repairs/{id}/dismiss": (repairs.dismiss, repairs.show),
     "repairs/{id}/result": (repairs.report, repairs.show),
     "clusters/{cluster}/policy": (policy.save, policy.show),
+    "bisections/{id}/approve": (bisect.approve, bisect.overview),
+    "bisections/{id}/dismiss": (bisect.dismiss, bisect.overview),
     "silences": (records.add_silence, records.silences),
     "silences/{id}/end": (records.end_silence, records.silences),
 }

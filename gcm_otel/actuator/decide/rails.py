@@ -1,6 +1,6 @@
 """The rails: what holds an approved repair back. A held repair is kept, and says why."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -9,7 +9,7 @@ from gcm_otel.actuator.model import Controls, Fault, Hold, Repair, Silence, Stat
 from gcm_otel.actuator.policy import DAY, Policy
 from gcm_otel.schedulers.hostlist import Hostlist
 
-OPEN_ENDED = frozenset({"pause", "breaker", "shadow", "silence", "maintenance"})
+OPEN_ENDED = frozenset({"pause", "breaker", "shadow", "silence", "maintenance", "bisect"})
 """Rails that a person lifts, or that end by themselves. `hold_timeout` bounds the others."""
 
 _hostlist = lru_cache(maxsize=256)(Hostlist)
@@ -49,18 +49,34 @@ def silencing(silences: Iterable[Silence], node: str, fault: Fault, now: float) 
     return None
 
 
-def stop(
-    repair: Repair, controls: Controls, silences: Sequence[Silence], now: float
-) -> Hold | None:
-    """What forbids disturbing the node. It is asked again before each step that would."""
+def switched_off(controls: Controls) -> Hold | None:
     if switch := controls.paused:
         return Hold("pause", f"{switch.by} paused repairs: {switch.reason}")
     if switch := controls.breaker:
         return Hold("breaker", f"the breaker is open until a person resets it: {switch.reason}")
+    return None
+
+
+def silenced(silence: Silence) -> Hold:
+    until = _clock(silence.ends_at)
+    return Hold(silence.kind, f"{silence.id} holds it until {until}: {silence.reason}")
+
+
+def stop(
+    repair: Repair,
+    controls: Controls,
+    silences: Sequence[Silence],
+    bisected: Mapping[str, str],
+    now: float,
+) -> Hold | None:
+    """What forbids disturbing the node. It is asked again before each step that would."""
+    if switch := switched_off(controls):
+        return switch
+    if holder := bisected.get(repair.node):
+        return Hold("bisect", f"{holder} is testing the node")
     found = [silencing(silences, repair.node, fault, now) for fault in repair.live]
     if all(found) and (silence := next(iter(found), None)):
-        until = _clock(silence.ends_at)
-        return Hold(silence.kind, f"{silence.id} holds it until {until}: {silence.reason}")
+        return silenced(silence)
     return None
 
 

@@ -1,0 +1,190 @@
+"""`/v1/bisect-sessions`, `/v1/failed-jobs` and `/v1/bisections`."""
+
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from typing import Annotated, Any
+
+import msgspec
+from aiohttp import web
+
+from gcm_otel.actuator.access import Right
+from gcm_otel.actuator.api.routing import CLUSTERS, Body, Call, Identifier, Route, Text, respond
+from gcm_otel.actuator.bisections import model, sessions, trigger
+from gcm_otel.actuator.bisections.model import Bisection, FailedJob
+from gcm_otel.actuator.bisections.sessions import SessionEntry
+from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.errors import Invalid
+from gcm_otel.actuator.policy import DAY
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.bisect.model import Session
+from gcm_otel.schedulers.hostlist import expand, is_node_name
+
+Moment = Annotated[datetime, msgspec.Meta(tz=True)]
+
+
+class Publication(Body, kw_only=True):
+    cluster: str
+    session: dict[str, Any]
+    """As `gcm-otel bisect` stores it."""
+    lease_seconds: Annotated[float, msgspec.Meta(ge=0, le=7 * DAY)]
+    """How long its nodes stay locked without further word. 0 lets them go."""
+
+
+class JobFailure(Body, kw_only=True):
+    cluster: str
+    job: Identifier
+    """The idempotency key."""
+    nodes: str
+    """A hostlist."""
+    started_at: Moment
+    ended_at: Moment | None = None
+    """Default: now."""
+
+
+class JobReceipt(msgspec.Struct, kw_only=True):
+    bisection: Bisection | None = None
+    ignored: str | None = None
+    """Why the job gets no bisection."""
+
+
+class Verdict(Body, kw_only=True):
+    reason: Text = ""
+
+
+class SessionList(msgspec.Struct):
+    sessions: list[SessionEntry]
+
+
+class BisectionList(msgspec.Struct):
+    bisections: list[Bisection]
+
+
+async def _cluster_of(call: Call, name: str, nodes: Sequence[str]) -> Cluster:
+    if not nodes:
+        raise Invalid("name the nodes")
+    for node in nodes:
+        cluster = call.cluster(name, node)
+        if not is_node_name(node) or cluster.outage is None:  # An outage is asked about once.
+            await call.site.check_node(name, node)
+    return cluster
+
+
+async def publish_session(call: Call) -> web.Response:
+    """Store a bisect session, and lock its nodes against repairs and other sessions."""
+    told, by = await call.json(Publication), call.caller.name
+    try:
+        session = msgspec.convert(told.session, Session)
+    except msgspec.ValidationError as error:
+        raise Invalid(f"session: {error}"[:300]) from None
+    if not (is_node_name(session.id) and len(session.id) <= 100):
+        raise Invalid("a session's id is up to 100 letters, digits, dots and dashes")
+    cluster = await _cluster_of(call, told.cluster, session.problem.nodes)
+    entry = await call.site.database.write(
+        lambda ledger: sessions.publish(ledger, cluster.name, session, by, told.lease_seconds)
+    )
+    return respond(entry)
+
+
+async def list_sessions(call: Call) -> web.Response:
+    """List the bisect sessions, each cluster's latest first."""
+    names = [cluster.name for cluster in call.clusters()]
+    found = await call.site.database.read(
+        lambda ledger: [entry for name in names for entry in sessions.entries(ledger, name)]
+    )
+    return respond(SessionList(found))
+
+
+async def show_session(call: Call) -> web.Response:
+    """Show a bisect session, with its tree of rounds."""
+    session_id = call.request.match_info["id"]
+    return respond(await call.site.database.read(lambda ledger: sessions.find(ledger, session_id)))
+
+
+async def report_failed_job(call: Call) -> web.Response:
+    """Report a job that failed. The policy decides whether its nodes are bisected."""
+    told, now = await call.json(JobFailure), call.site.database.clock()
+    try:
+        nodes = expand(told.nodes)
+    except ValueError as error:
+        raise Invalid(str(error)[:300]) from None
+    started, ended = (
+        told.started_at.timestamp(),
+        told.ended_at.timestamp() if told.ended_at else now,
+    )
+    if started > ended:
+        raise Invalid("the job's start is after its end")
+    cluster = await _cluster_of(call, told.cluster, nodes)
+    job = FailedJob(id=told.job, nodes=nodes, started_at=started, ended_at=ended)
+    heard = await call.site.database.write(
+        lambda ledger: trigger.hear(ledger, cluster, job, call.caller.name)
+    )
+    return respond(
+        JobReceipt(ignored=heard) if isinstance(heard, str) else JobReceipt(bisection=heard)
+    )
+
+
+async def list_bisections(call: Call) -> web.Response:
+    """List the bisections that failed jobs have led to, each cluster's latest first."""
+    names = [cluster.name for cluster in call.clusters()]
+    found = await call.site.database.read(
+        lambda ledger: [one for name in names for one in model.bisections(ledger, name)]
+    )
+    return respond(BisectionList(found))
+
+
+async def _decide(
+    call: Call, decision: Callable[[Ledger, Cluster, Bisection, str, str], None]
+) -> web.Response:
+    asked, names = await call.json(Verdict), list(call.site.clusters)
+
+    def work(ledger: Ledger) -> Bisection:
+        bisection = model.find(ledger, names, call.request.match_info["id"])
+        for node in bisection.job.nodes:
+            cluster = call.cluster(bisection.cluster, node)
+        decision(ledger, cluster, bisection, call.caller.name, asked.reason)
+        return bisection
+
+    return respond(await call.site.database.write(work))
+
+
+async def approve_bisection(call: Call) -> web.Response:
+    """Approve a recommended bisection."""
+    return await _decide(call, trigger.approve)
+
+
+async def dismiss_bisection(call: Call) -> web.Response:
+    """Dismiss a bisection that has not started."""
+    return await _decide(call, trigger.dismiss)
+
+
+_SESSIONS, _ONE = "/v1/bisect-sessions", "/v1/bisections/{id}"
+ROUTES = [
+    Route(
+        "POST",
+        _SESSIONS,
+        Right.REQUEST,
+        publish_session,
+        body=Publication,
+        returns=SessionEntry,
+        refusals=(409,),
+    ),
+    Route("GET", _SESSIONS, Right.READ, list_sessions, query=CLUSTERS, returns=SessionList),
+    Route("GET", _SESSIONS + "/{id}", Right.READ, show_session, returns=dict),
+    Route(
+        "POST",
+        "/v1/failed-jobs",
+        Right.REQUEST,
+        report_failed_job,
+        body=JobFailure,
+        returns=JobReceipt,
+    ),
+    Route(
+        "GET", "/v1/bisections", Right.READ, list_bisections, query=CLUSTERS, returns=BisectionList
+    ),
+    Route(
+        "POST", f"{_ONE}/approve", Right.DECIDE, approve_bisection, body=Verdict, returns=Bisection
+    ),
+    Route(
+        "POST", f"{_ONE}/dismiss", Right.DECIDE, dismiss_bisection, body=Verdict, returns=Bisection
+    ),
+]

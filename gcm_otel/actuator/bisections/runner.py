@@ -1,0 +1,163 @@
+"""The leader's part: runs `gcm-otel bisect` as a child, and follows the session that it stores.
+
+The child gets no token: the bisection holds the lock, and the session is read from its file. It
+runs on if the actuator stops, so that it gives its nodes back, and is never started again.
+"""
+
+import asyncio
+import contextlib
+import sys
+from functools import partial
+from pathlib import Path
+
+import msgspec
+
+from gcm_otel.actuator import intake
+from gcm_otel.actuator.bisections import locks, model, sessions, trigger
+from gcm_otel.actuator.bisections.model import Bisection, Stage
+from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.config import BisectConfig
+from gcm_otel.actuator.errors import Unavailable
+from gcm_otel.actuator.site import Site
+from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.transitions import ACTUATOR
+from gcm_otel.bisect import uplink
+from gcm_otel.bisect.model import Session
+from gcm_otel.command import ProgramTimedOut, run_program
+from gcm_otel.errors import ComponentError
+from gcm_otel.events import Action
+
+PROGRAM = [sys.executable, "-m", "gcm_otel", "bisect"]
+_NO_ACTUATOR = dict.fromkeys(("GCM_OTEL_ENDPOINT", "GCM_OTEL_TOKEN", "GCM_TOKEN"))
+
+
+def start_arguments(settings: BisectConfig, nodes: list[str]) -> list[str]:
+    return [
+        *("start", "--nodes", ",".join(nodes), "--launcher", settings.launcher),
+        *("--mode", settings.mode, "--timeout", str(settings.timeout)),
+        *(word for pair in settings.settings.items() for word in ("--set", "=".join(pair))),
+        *("--yes", "--format", "json"),
+        *(["--", *settings.command] if settings.command else []),
+    ]
+
+
+class Bisector:
+    def __init__(self, site: Site, state_dir: Path) -> None:
+        self._site, self._folder = site, state_dir / "bisections"
+        self._children: dict[str, asyncio.Task[None]] = {}
+
+    async def run(self) -> None:
+        """Until cancelled. A cluster that the config does not list has no way to bisect."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                for cluster in list(self._site.clusters.values()):
+                    group.create_task(self._tend(cluster))
+                await asyncio.Event().wait()
+        finally:
+            for child in self._children.values():
+                child.cancel()
+            self._children.clear()
+
+    async def _tend(self, cluster: Cluster) -> None:
+        database = self._site.database
+
+        def advance(ledger: Ledger) -> list[Bisection]:
+            self._site.leadership.require(ledger)
+            return trigger.advance(ledger, cluster)
+
+        while True:
+            with contextlib.suppress(Unavailable):
+                known = await database.read(partial(model.bisections, cluster=cluster.name))
+                if any(bisection.state.is_pending for bisection in known):
+                    for bisection in await database.write(advance):
+                        child = asyncio.create_task(self._carry_out(cluster, bisection))
+                        self._children[bisection.id] = child
+                for bisection in known:
+                    if bisection.state is Stage.RUNNING:
+                        await self._follow(cluster, bisection)
+            self._children = {key: c for key, c in self._children.items() if not c.done()}
+            await asyncio.sleep(cluster.config.poll_interval)
+
+    async def _carry_out(self, cluster: Cluster, bisection: Bisection) -> None:
+        settings = cluster.config.bisect
+        assert settings is not None
+        env = {**_NO_ACTUATOR, "GCM_OTEL_STATE_DIR": str(self._folder / bisection.id)}
+        command = [*PROGRAM, *start_arguments(settings, bisection.job.nodes)]
+        try:
+            finished = await run_program(command, settings.max_duration, env, outlives_us=True)
+            ending = finished.complaint().replace(finished.program, "gcm-otel bisect", 1)
+        except ProgramTimedOut:
+            ending = f"it did not finish within {settings.max_duration}"
+        except ComponentError as error:
+            ending = str(error)
+        session = await self._session_of(bisection)
+        if session and session.state != "concluded":
+            try:
+                clear = [*PROGRAM, "clear", session.id]
+                cleared = await run_program(clear, trigger.CLEAR_SECONDS, env, outlives_us=True)
+                ending += f"; its locks may remain: {cleared.complaint()}" if cleared.code else ""
+            except ComponentError as error:
+                ending += f"; its locks may remain: {error}"
+            session = await self._session_of(bisection)
+        work = partial(_close, cluster=cluster, name=bisection.id, session=session, ending=ending)
+        while True:  # Nothing else knows how it ended, so wait out an outage of the database.
+            with contextlib.suppress(Unavailable):
+                return await self._site.database.write(work)
+            await asyncio.sleep(1)
+
+    async def _follow(self, cluster: Cluster, bisection: Bisection) -> None:
+        """Show its progress. One that an earlier leader started is also closed here."""
+        orphan, database = bisection.id not in self._children, self._site.database
+        session = await self._session_of(bisection)
+        ended = session is not None and session.state not in ("preparing", "running")
+        if orphan and (ended or database.clock() > (bisection.deadline or 0)):
+            ending = "the actuator that started it stopped, and it is not started again"
+            await database.write(
+                partial(_close, cluster=cluster, name=bisection.id, session=session, ending=ending)
+            )
+        elif session:
+            await database.write(partial(_mirror, seen=bisection, session=session))
+
+    async def _session_of(self, bisection: Bisection) -> Session | None:
+        def read() -> Session | None:
+            for file in (self._folder / bisection.id).rglob("*.json"):
+                with contextlib.suppress(OSError, ValueError):
+                    return msgspec.json.decode(file.read_bytes(), type=Session)
+            return None
+
+        return await asyncio.to_thread(read)
+
+
+def _mirror(ledger: Ledger, seen: Bisection, session: Session) -> None:
+    bisection = model.find(ledger, [seen.cluster], seen.id)
+    if bisection.state is Stage.RUNNING:
+        sessions.store(ledger, bisection.cluster, session, bisection.id, bisection.deadline)
+        bisection.session = session.id
+        model.save(ledger, bisection)
+
+
+def _close(
+    ledger: Ledger, cluster: Cluster, name: str, session: Session | None, ending: str
+) -> None:
+    bisection = model.find(ledger, [cluster.name], name)
+    if bisection.state is not Stage.RUNNING:
+        return
+    locks.release(ledger, cluster.name, name)
+    if session:
+        sessions.store(ledger, cluster.name, session, name, None)
+        bisection.session = session.id
+    if session is None or session.finding is None:
+        model.enter(ledger, bisection, Stage.FAILED, ACTUATOR, ending)
+        return
+    action = cluster.config.bisect.action if cluster.config.bisect else Action.REBOOT
+    for node in uplink.confirmed(session):
+        fault = intake.outside_fault(
+            action,
+            {**uplink.evidence(session, node), "job": bisection.job.id},
+            ledger.now,
+            detector=uplink.DETECTOR,
+            request_id=uplink.request_id(session, node, action),
+        )
+        if repair := intake.submit(ledger, cluster, node, fault).repair:
+            bisection.repairs.append(repair.id)
+    model.enter(ledger, bisection, Stage.DONE, ACTUATOR, session.finding.conclusion)

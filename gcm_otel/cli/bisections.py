@@ -1,0 +1,69 @@
+"""`gcm-otel bisections`."""
+
+from collections.abc import Sequence
+
+import click
+
+from gcm_otel.actuator.bisections.model import Bisection
+from gcm_otel.actuator.views import moment
+from gcm_otel.cli.remote import Commands, for_each, print_list, reason_option, remote, tell, when
+from gcm_otel.client import Client, route
+
+_ids = click.argument("ids", nargs=-1, required=True, metavar="ID...")
+
+
+@click.group("bisections", cls=Commands)
+def command() -> None:
+    """Decide on the bisections that the policy recommends for failed jobs."""
+
+
+@command.command("list")
+@remote
+def list_(client: Client, cluster: str | None, output: str) -> None:
+    """List the failed jobs, and what came of each."""
+    query = {"cluster": cluster and client.cluster(cluster)}
+    print_list(
+        output,
+        client.get("/v1/bisections", dict[str, list[Bisection]], query)["bisections"],
+        {
+            "id": lambda b: b.id,
+            "cluster": lambda b: b.cluster,
+            "job": lambda b: b.job.id,
+            "nodes": lambda b: len(b.job.nodes),
+            "ended": lambda b: when(moment(b.job.ended_at)),
+            "state": lambda b: b.state,
+            "note": lambda b: f"held by {b.hold.rail}: {b.hold.reason}" if b.hold else b.note,
+        },
+        "No bisections.",
+    )
+
+
+@command.command()
+@_ids
+@reason_option
+@remote
+def approve(
+    client: Client, cluster: str | None, output: str, ids: Sequence[str], reason: str
+) -> int:
+    """Let the site's diagnostic run on a failed job's nodes."""
+    return _decide(client, output, ids, "approve", reason)
+
+
+@command.command()
+@_ids
+@reason_option
+@remote
+def dismiss(
+    client: Client, cluster: str | None, output: str, ids: Sequence[str], reason: str
+) -> int:
+    """Dismiss bisections that have not started."""
+    return _decide(client, output, ids, "dismiss", reason)
+
+
+def _decide(client: Client, output: str, ids: Sequence[str], verb: str, reason: str) -> int:
+    def one(name: str) -> None:
+        made = client.call("POST", route("bisections", name, verb), Bisection, {"reason": reason})
+        what = f"{len(made.job.nodes)} nodes of job {made.job.id}"
+        tell(output, made, f"{made.id} is {made.state}: {what}")
+
+    return for_each(ids, one)

@@ -1,0 +1,282 @@
+import json
+import subprocess
+import sys
+import time
+from datetime import UTC, datetime
+
+import msgspec
+import pytest
+
+from gcm_otel.actuator.bisections import model, sessions, trigger
+from gcm_otel.actuator.intake import MAX_EVIDENCE_BYTES
+from gcm_otel.bisect.model import (
+    Figures,
+    Finding,
+    Problem,
+    Round,
+    Session,
+    Status,
+    Subtask,
+    Workload,
+)
+from gcm_otel.bisect.uplink import Uplink
+from gcm_otel.client import Refused, connect
+from gcm_otel.events import Alert
+from gcm_otel.signals import SECOND, Event
+from tests.actuator.conftest import serve  # noqa: F401
+from tests.actuator.subscribers import FAILS, PASSES, command, healing, reach
+from tests.support.actuator import token
+from tests.support.harness import GCM_OTEL, wait_for
+
+NODES = ("n001", "n002", "n003", "n004")
+N003_IS_BAD = [
+    sys.executable,
+    "-Sc",
+    "import os; raise SystemExit('n003' in os.environ['GCM_BISECT_NODES'])",
+]
+
+
+@pytest.fixture
+def database_url(tmp_path):
+    return f"sqlite:///{tmp_path}/actuator.db"
+
+
+@pytest.fixture
+def start(serve):  # noqa: F811
+    def start(mode="approve", limits=None, diagnostic=N003_IS_BAD, **settings):
+        bisection = {"enabled": True, "wait_for_alerts": "0s", **settings}
+        return serve(
+            {
+                "poll_interval": "50ms",
+                "bisect": {"launcher": "command", "command": diagnostic},
+                "policy": {"mode": mode, "node_bisection": bisection, "limits": limits or {}},
+            }
+        )
+
+    return start
+
+
+def uplink(api, role="detector"):
+    return Uplink(connect(api.url, token(role)), "research")
+
+
+def session(name="bisect-1", nodes=NODES, **changes):
+    fields = {"launcher": "command", "workload": Workload(), "timeout": 60, "state": "running"}
+    return Session(id=name, problem=Problem(nodes=nodes), **fields | changes)
+
+
+def concluded(rounds=None):
+    tasks = [
+        Subtask(
+            name="bisect-1-r1-a",
+            group="A",
+            nodes=["n001", "n002"],
+            status=Status.PASSED,
+            figures=Figures(bandwidth_gbps=181.5, tflops=640, mfu=0.41),
+            log="/logs/r1-a.log",
+        ),
+        Subtask(
+            name="bisect-1-r1-b", group="B", nodes=["n003"], status=Status.FAILED, detail="<exit>"
+        ),
+    ]
+    finding = Finding(
+        outcome="faulty_node",
+        faulty_nodes=("n003",),
+        conclusion="n003 is faulty",
+        recommendation="Repair n003.",
+    )
+    tree = [Round(number=n + 1, basis="Split in two.", subtasks=tasks) for n in range(rounds or 1)]
+    return session(state="concluded", rounds=tree, finding=finding)
+
+
+def fail_job(api, job="77", nodes="n[001-004]"):
+    began = datetime.fromtimestamp(time.time() - 600, UTC).isoformat()
+    body = {"cluster": "research", "job": job, "nodes": nodes, "started_at": began}
+    status, answer = api.call("POST", "/v1/failed-jobs", body, "detector")
+    assert status == 200, answer
+    return answer
+
+
+def bisection(api, *states, job="77", rail=None):
+    def there():
+        found = [b for b in api.get("/v1/bisections")["bisections"] if b["job"]["id"] == job]
+        fits = found and found[0]["state"] in states
+        return fits and (not rail or (found[0]["hold"] or {}).get("rail") == rail) and found[0]
+
+    return wait_for(there, timeout=60)
+
+
+def held_by(api, repair):
+    return wait_for(lambda: api.get(f"/v1/repairs/{repair['id']}")["held_by"])
+
+
+def test_a_live_session_holds_repairs_until_it_ends(serve):  # noqa: F811
+    api = serve(healing(reboot=command(PASSES)))
+    uplink(api).publish(session(), 60)
+    repair = api.request("n002")[1]
+    assert held_by(api, repair) == "bisect"
+    uplink(api).publish(concluded(), 60)
+    reach(api, repair, "done")
+
+
+def test_the_lock_of_a_session_that_crashed_expires(serve):  # noqa: F811
+    api = serve(healing(reboot=command(PASSES)))
+    uplink(api).publish(session(), 0.5)
+    reach(api, api.request("n002")[1], "done")
+    uplink(api).publish(session("bisect-2"), 60)
+    with pytest.raises(Refused, match="n001 is locked by bisect-2"):
+        uplink(api).publish(session(), 60)
+
+
+def test_a_session_is_refused_with_the_cause(serve):  # noqa: F811
+    api = serve(healing(reboot={"type": "subscriber"}))
+    repair = reach(api, api.request("n002")[1], "acting")
+    with pytest.raises(Refused, match=f"n002 is under repair by {repair['id']}"):
+        uplink(api).publish(session(), 60)
+    with pytest.raises(Refused, match='unknown node "x1"'):
+        uplink(api).publish(session(nodes=("n001", "x1")), 60)
+    with pytest.raises(Refused, match="role viewer"):
+        uplink(api, "viewer").publish(session(nodes=("n005", "n006")), 60)
+    assert api.get("/v1/bisect-sessions")["sessions"] == []
+
+
+def test_a_cordon_that_a_session_lifts_is_not_taken_for_a_release(serve):  # noqa: F811
+    from gcm_otel.actuator import planner
+    from gcm_otel.schedulers.base import Cordon, Presence
+
+    api = serve(healing(reboot=command(FAILS)))
+    name = reach(api, api.request("n002")[1], "failed")["id"]
+    cluster = api.site.clusters["research"]
+
+    def cordon_after_a_survey_without_it(later, at):
+        with api.site.database.transaction() as ledger:
+            ledger.now += later
+            cluster.nodes, cluster.surveyed_at = {"n002": Presence(True)}, ledger.now + at
+            planner.plan(ledger, cluster, {})
+            return ledger.repair(name).cordon
+
+    def publish(lease):
+        with api.site.database.transaction() as ledger:
+            ledger.now += 0 if lease else 100
+            sessions.publish(ledger, "research", session(), "me", lease)
+
+    publish(60)
+    assert cordon_after_a_survey_without_it(1, 0) is Cordon.OURS
+    assert cordon_after_a_survey_without_it(90, 0) is Cordon.OURS  # Crashed, and still reserved.
+    publish(0)
+    assert cordon_after_a_survey_without_it(101, -5) is Cordon.OURS  # From before the release.
+    assert cordon_after_a_survey_without_it(102, 0) is Cordon.NONE
+
+
+def test_a_confirmed_node_is_requested_once_with_a_tree_that_fits(start):
+    api, large = start(), concluded(rounds=2000)
+    (name,) = uplink(api).request_repair(large, "reboot")
+    assert uplink(api).request_repair(large, "reboot") == [name]
+    (repair,) = api.repairs()
+    evidence = repair["evidence"]
+    assert (repair["node"], repair["state"]) == ("n003", "recommended")
+    assert len(msgspec.json.encode(evidence)) < MAX_EVIDENCE_BYTES
+    assert evidence["tree"][-2] == "round 2000: Split in two." and evidence["lines_left_out"]
+
+
+def test_a_jobs_secrets_are_not_published(start):
+    api = start()
+    workload = Workload(command=["t", "hush"], original={"env": "hush"}, options={"k": "hush"})
+    uplink(api).publish(session(workload=workload), 60)
+    assert "hush" not in json.dumps(api.get("/v1/bisect-sessions/bisect-1"))
+
+
+def test_an_approved_bisection_finds_the_node_and_asks_for_its_repair(start):
+    api = start()
+    fail_job(api)
+    name = bisection(api, "recommended")["id"]
+    approve = [*GCM_OTEL, "bisections", "approve", name, "--endpoint", api.url]
+    subprocess.run([*approve, "--token", token("operator")], check=True)
+    done = bisection(api, "done", "failed")
+    assert done["state"] == "done", done["note"]
+    (repair,) = api.repairs()
+    assert (repair["node"], repair["state"]) == ("n003", "recommended")
+    assert done["repairs"] == [repair["id"]]
+    assert api.get(f"/v1/bisect-sessions/{done['session']}")["session"]["rounds"]
+    assert fail_job(api)["bisection"]["state"] == "done"
+    uplink(api).publish(session(), 60)  # Its nodes are free again.
+
+
+def test_slurms_record_of_a_failed_job_is_heard_and_shadow_mode_only_records(start):
+    api = start("shadow", auto_approve=True)
+
+    def end(job, state, nodes):
+        facts = {"job.id": job, "state": state, "nodes": nodes, "duration": 60}
+        return Event(name="gcm.job.end", time_ns=time.time_ns(), body="", attributes=facts)
+
+    api.report(
+        end("77", "failed", "n[001-004]"),
+        end("78", "completed", "n[005-008]"),
+        end("79", "failed", "n009"),
+    )
+    assert "would bisect" in bisection(api, "shadowed")["note"]
+    assert len(api.get("/v1/bisections")["bisections"]) == 1
+
+
+def test_a_late_alert_explains_the_failure(start):
+    api = start(wait_for_alerts="1s")
+    fail_job(api)
+    now = time.time_ns()
+    alert = Alert(
+        alert="GpuXid",
+        node="n002",
+        class_="actionable",
+        degraded=True,
+        summary="An Xid",
+        description="An Xid",
+        id="a1",
+        route="repair",
+        opened_ns=now,
+        updated_ns=now,
+    )
+    api.report(alert.event("", now))
+    assert bisection(api, "skipped", "recommended")["note"] == "GpuXid on n002 explains it"
+    after = model.FailedJob(
+        id="1", nodes=[], started_at=now / SECOND + 9, ended_at=now / SECOND + 99
+    )
+    assert not trigger.explains(msgspec.structs.replace(alert, state="resolved"), after, 1)
+
+
+def test_the_policy_is_off_by_default(serve):  # noqa: F811
+    assert "not enabled" in fail_job(serve())["ignored"]
+
+
+def test_automatic_mode_alone_approves_nothing_and_the_day_has_a_cap(start):
+    api = start("automatic", per_day=1, min_nodes=3)
+    assert "3 nodes or more" in fail_job(api, "76", "n[001-002]")["ignored"]
+    fail_job(api)
+    name = bisection(api, "recommended")["id"]
+    fail_job(api, "78", "n[005-008]")
+    assert "its 1 bisections" in bisection(api, "skipped", job="78")["note"]
+    assert api.call("POST", f"/v1/bisections/{name}/approve", role="detector")[0] == 403
+    assert api.call("POST", f"/v1/bisections/{name}/dismiss")[1]["approved_by"] is None
+    assert api.call("POST", f"/v1/bisections/{name}/approve")[0] == 409
+
+
+def test_the_rails_hold_a_bisection(start):
+    api = start("automatic", {"unavailable": 3}, auto_approve=True)
+    api.call("POST", "/v1/clusters/research/pause", {"reason": "upgrade"})
+    fail_job(api)
+    assert bisection(api, "approved", rail="pause")["approved_by"] == "policy"
+    silence = {"cluster": "research", "nodes": "n004", "reason": "cabling", "duration": "1h"}
+    name = api.call("POST", "/v1/silences", silence)[1]["id"]
+    api.call("POST", "/v1/clusters/research/resume")
+    bisection(api, "approved", rail="silence")
+    api.call("DELETE", f"/v1/silences/{name}")
+    assert "it needs 4" in bisection(api, "approved", rail="unavailable")["hold"]["reason"]
+
+
+def test_one_that_an_earlier_leader_started_is_never_started_again(start, tmp_path):
+    api = start()
+    job = model.FailedJob(id="77", nodes=list(NODES), started_at=0, ended_at=1)
+    fields = {"cluster": "research", "reported_by": "slurm", "created_at": time.time()}
+    orphan = model.Bisection(id="b-1", job=job, state=model.Stage.RUNNING, deadline=1, **fields)
+    with api.site.database.transaction() as ledger:
+        model.save(ledger, orphan)
+    assert "not started again" in bisection(api, "failed")["note"]
+    assert not (tmp_path / "bisections").exists()
