@@ -124,9 +124,9 @@ class SlurmLauncher:
         partitions = {
             p for n in nodes for p in n.partitions if all(p in m.partitions for m in nodes)
         }
-        gpus = settings.gpus_per_node
+        gpus, every_gpu = settings.gpus_per_node, min((node.gpus for node in nodes), default=0)
         if gpus is None:
-            gpus = original.gpus_per_node or min((node.gpus for node in nodes), default=0)
+            gpus = original.gpus_per_node or every_gpu
         tasks = settings.tasks_per_node or original.tasks_per_node or 1
         adjustable = {
             "partition": settings.partition or original.partition or ",".join(sorted(partitions)),
@@ -149,7 +149,8 @@ class SlurmLauncher:
             "open-mode": "truncate",
         }
         return [
-            *("--parsable", "--exclusive", "--mem=0", "--ignore-pbs"),
+            *("--parsable", "--mem=0", "--ignore-pbs"),
+            *["--exclusive"] * (gpus >= every_gpu),  # It brings every GPU, whatever was asked.
             *(f"--{name}={value}" for name, value in adjustable.items() if value),
             *shlex.split(settings.sbatch_options),
             *(f"--{name}={value}" for name, value in fixed.items()),
