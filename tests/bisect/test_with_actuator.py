@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
+from gcm_otel.actuator import planner
 from gcm_otel.actuator.bisections import model, sessions, trigger
 from gcm_otel.actuator.intake import MAX_EVIDENCE_BYTES
 from gcm_otel.bisect.model import (
@@ -22,7 +23,9 @@ from gcm_otel.bisect.model import (
 from gcm_otel.bisect.uplink import Uplink
 from gcm_otel.client import Refused, connect
 from gcm_otel.events import Alert
-from gcm_otel.signals import SECOND, Event
+from gcm_otel.receivers.slurm.events import JobEnd
+from gcm_otel.schedulers.base import Cordon, Presence
+from gcm_otel.signals import SECOND
 from tests.actuator.conftest import serve  # noqa: F401
 from tests.actuator.subscribers import FAILS, PASSES, command, healing, reach
 from tests.support.actuator import token
@@ -141,9 +144,6 @@ def test_a_session_is_refused_with_the_cause(serve):  # noqa: F811
 
 
 def test_a_cordon_that_a_session_lifts_is_not_taken_for_a_release(serve):  # noqa: F811
-    from gcm_otel.actuator import planner
-    from gcm_otel.schedulers.base import Cordon, Presence
-
     api = serve(healing(reboot=command(FAILS)))
     name = reach(api, api.request("n002")[1], "failed")["id"]
     cluster = api.site.clusters["research"]
@@ -206,8 +206,8 @@ def test_slurms_record_of_a_failed_job_is_heard_and_shadow_mode_only_records(sta
     api = start("shadow", auto_approve=True)
 
     def end(job, state, nodes):
-        facts = {"job.id": job, "state": state, "nodes": nodes, "duration": 60}
-        return Event(name="gcm.job.end", time_ns=time.time_ns(), body="", attributes=facts)
+        record = JobEnd(id=job, run=f"{job}@1", nodes=nodes, state=state, duration=60)
+        return record.event("", time.time_ns())
 
     api.report(
         end("77", "failed", "n[001-004]"),
@@ -215,7 +215,8 @@ def test_slurms_record_of_a_failed_job_is_heard_and_shadow_mode_only_records(sta
         end("79", "failed", "n009"),
     )
     assert "would bisect" in bisection(api, "shadowed")["note"]
-    assert len(api.get("/v1/bisections")["bisections"]) == 1
+    (only,) = api.get("/v1/bisections")["bisections"]
+    assert only["job"]["ended_at"] - only["job"]["started_at"] == pytest.approx(60)
 
 
 def test_a_late_alert_explains_the_failure(start):
@@ -240,6 +241,13 @@ def test_a_late_alert_explains_the_failure(start):
         id="1", nodes=[], started_at=now / SECOND + 9, ended_at=now / SECOND + 99
     )
     assert not trigger.explains(msgspec.structs.replace(alert, state="resolved"), after, 1)
+
+
+def test_a_group_that_fails_in_a_session_asks_for_no_bisection(start):
+    api = start()
+    uplink(api).publish(session(), 60)
+    fail_job(api, nodes="n[003-004]")
+    assert bisection(api, "skipped", "recommended")["note"] == "it ran while bisect-1 had its nodes"
 
 
 def test_the_policy_is_off_by_default(serve):  # noqa: F811

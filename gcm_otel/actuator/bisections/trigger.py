@@ -4,7 +4,7 @@ import hashlib
 from typing import ClassVar
 
 from gcm_otel.actuator import hook_drains
-from gcm_otel.actuator.bisections import locks
+from gcm_otel.actuator.bisections import locks, sessions
 from gcm_otel.actuator.bisections.model import (
     BISECTIONS,
     Bisection,
@@ -143,6 +143,12 @@ def _needless(
     ledger: Ledger, cluster: Cluster, bisection: Bisection, known: list[Bisection]
 ) -> str | None:
     job, settings = bisection.job, cluster.config.policy.node_bisection
+    # Else the groups that fail in one bisection would each ask for another.
+    for entry in sessions.entries(ledger, cluster.name):
+        until = entry.lease_until or entry.updated_at
+        meanwhile = entry.created_at <= job.ended_at and job.started_at <= until
+        if meanwhile and set(job.nodes) <= set(entry.nodes):
+            return f"it ran while {entry.id} had its nodes"
     for alert in ledger.alerts({"cluster": [cluster.name], "node": job.nodes}):
         if explains(alert, job, settings.wait_for_alerts):
             return f"{alert.alert} on {alert.node} explains it"
