@@ -205,13 +205,14 @@ def test_an_approved_bisection_finds_the_node_and_asks_for_its_repair(start):
 def test_slurms_record_of_a_failed_job_is_heard_and_shadow_mode_only_records(start):
     api = start("shadow", auto_approve=True)
 
-    def end(job, state, nodes):
-        record = JobEnd(id=job, run=f"{job}@1", nodes=nodes, state=state, duration=60)
+    def end(job, state, nodes, name="train"):
+        record = JobEnd(id=job, run=f"{job}@1", nodes=nodes, state=state, name=name, duration=60)
         return record.event("", time.time_ns())
 
     api.report(
         end("77", "failed", "n[001-004]"),
         end("78", "completed", "n[005-008]"),
+        end("80", "failed", "n[011-012]", "bisect-3f9a1c-r1-a"),
         end("79", "failed", "n009"),
     )
     assert "would bisect" in bisection(api, "shadowed")["note"]

@@ -9,6 +9,7 @@ import yaml
 from gcm_otel.actuator.console import checklist, logins
 from gcm_otel.actuator.console.app import COOKIE, FORMS, PAGES
 from gcm_otel.events import Alert
+from tests.bisect.test_with_actuator import session, uplink
 from tests.support.actuator import token
 
 PLACES = {"{cluster}": "research", "{node}": "n001", "{switch:pause|resume|reset}": "pause"}
@@ -41,6 +42,7 @@ class Person:
 
 def paths(patterns, api):
     places = PLACES | {"{id}": api.request()[1]["id"]}
+    uplink(api).publish(session(places["{id}"], ("n098", "n099")), 60)
     return [re.sub(r"\{.*?\}", lambda m: places[m[0]], pattern) for pattern in patterns]
 
 

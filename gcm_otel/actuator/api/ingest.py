@@ -49,8 +49,8 @@ async def ingest(call: Call) -> web.Response:
                 for node in job.nodes:
                     call.cluster(job.cluster, node)
                 jobs.append(job)
-                if job.failed and len(job.nodes) > 1:
-                    failures.append((job.cluster, trigger.failed_job(job, event)))
+                if failure := trigger.failed_job(job, event):
+                    failures.append((job.cluster, failure))
         except Refusal as refusal:
             refusals.append(refusal)
     if refusals and not (reports or jobs):

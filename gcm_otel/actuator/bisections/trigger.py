@@ -3,6 +3,8 @@
 import hashlib
 from typing import ClassVar
 
+import msgspec
+
 from gcm_otel.actuator import hook_drains
 from gcm_otel.actuator.bisections import locks, sessions
 from gcm_otel.actuator.bisections.model import (
@@ -40,10 +42,17 @@ class _Span(Payload, kw_only=True):
     event_name: ClassVar[str] = "gcm.job.end"
 
     duration: object = 0
+    name: object = msgspec.field(name="job.name", default="")
 
 
-def failed_job(report: JobReport, event: Event) -> FailedJob:
-    duration = _Span.read(event).duration
+def failed_job(report: JobReport, event: Event) -> FailedJob | None:
+    """None unless it failed on several nodes, and is no subtask of a bisect session."""
+    if not report.failed or len(report.nodes) < 2:
+        return None
+    span = _Span.read(event)
+    if str(span.name).startswith("bisect-"):
+        return None
+    duration = span.duration
     ran = max(duration, 0) if isinstance(duration, int | float) else 0
     ended = report.ended_at
     return FailedJob(id=report.job, nodes=report.nodes, started_at=ended - ran, ended_at=ended)
