@@ -13,7 +13,8 @@ from gcm_otel.gpu.pci import pci_address
 
 _GPU_GROUP = 1
 _LISTED_GPU = re.compile(
-    r"^\| (\d{1,4}) +\| Name:.*\n\| +\| PCI Bus ID: (\S+).*\n\| +\| Device UUID: (\S+)", re.M
+    r"^\| (\d{1,4}) +\|.*\n(?:\| +\|.*\n)*?\| +\| PCI Bus ID: (\S+).*\n\| +\| Device UUID: (\S+)",
+    re.M,
 )
 
 

@@ -1,0 +1,157 @@
+"""The checks that only look: the agent's verdict on the GPUs, and on the rails."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar
+
+from msgspec import Meta
+
+from gcm_otel.config import Duration
+from gcm_otel.conventions import HW_ID
+from gcm_otel.events import Alert
+from gcm_otel.gpu.metrics import COUNT
+from gcm_otel.health import Condition
+from gcm_otel.runtime.latest import Point, Snapshot
+from gcm_otel.signals import SECOND
+
+from .base import Check, CheckResult, Scene, Verdict
+from .readings import Parts, ask_agent, read_once
+
+AGENT_ALERT = "agent_alert"
+"""A key of the evidence: the id of the running agent's alert that a failure repeats."""
+_FRESH_INTERVALS = 3
+_FRESH_SLACK = 10
+
+
+class DeviceCheck(Check, kw_only=True):
+    sources: ClassVar[tuple[str, ...]]
+    """The types of receiver that read the devices."""
+    alert_prefixes: ClassVar[tuple[str, ...]]
+    metric: ClassVar[str]
+
+    def receivers(self) -> Parts:
+        """What to read where no agent does."""
+        raise NotImplementedError
+
+    def take_stock(self, points: Sequence[Point], from_agent: bool) -> tuple[Verdict, str]:
+        """The verdict where no rule has anything to say."""
+        raise NotImplementedError
+
+    def owns(self, alert: Alert) -> bool:
+        return alert.alert.startswith(self.alert_prefixes)
+
+    async def run(self, scene: Scene) -> list[CheckResult]:
+        seen = await ask_agent(scene.state_dir, self.metric)
+        if seen and any(self._is_source(part.component) for part in seen.report.components):
+            return self._judge(seen, from_agent=True)
+        seen = await read_once(scene.root, self.receivers(), self.metric)
+        return self._judge(seen, from_agent=False)
+
+    def _is_source(self, label: str) -> bool:
+        role, _, name = label.partition(":")
+        return role == "receiver" and name.partition(":")[0].partition("/")[0] in self.sources
+
+    def _judge(self, seen: Snapshot, from_agent: bool) -> list[CheckResult]:
+        report = seen.report
+        alerts = [a for a in report.alerts if a.degraded and a.node == report.node and self.owns(a)]
+        if alerts:
+            return [self._failure(alert, from_agent) for alert in alerts]
+        ours = (*self.alert_prefixes, "processor:classify", "processor:xid", "no pipeline")
+        if from_agent and "kmsg" in self.receivers():
+            ours += ("receiver:kmsg",)
+        doubts = [s for s in report.blind_spots if self._is_source(s) or s.startswith(ours)]
+        readings = [reading for reading in seen.readings if reading.points]
+        for reading in readings:
+            age = (report.time_ns - reading.time_ns) / SECOND
+            if from_agent and age > _FRESH_INTERVALS * reading.interval + _FRESH_SLACK:
+                doubts.append(f"the agent's last reading of {reading.source} is {age:.0f}s old")
+        points = [point for reading in readings for point in reading.points]
+        verdict, summary = self.take_stock(points, from_agent)
+        if doubts:
+            verdict, summary = Verdict.UNKNOWN, "; ".join(doubts)
+        elif not from_agent:
+            for part in report.components:
+                if part.component == "receiver:kmsg" and part.condition is not Condition.OK:
+                    summary += f" (the kernel log was not read: {part.message})"
+        evidence = {"read_by": "agent" if from_agent else "check"}
+        return [CheckResult(check=self.title, result=verdict, summary=summary, evidence=evidence)]
+
+    def _failure(self, alert: Alert, from_agent: bool) -> CheckResult:
+        evidence: dict[str, Any] = {"alert": alert.alert, "alert_evidence": alert.evidence}
+        return CheckResult(
+            check=self.title,
+            result=Verdict.FAIL,
+            summary=alert.description,
+            action=alert.action,
+            pci=alert.pci,
+            device=alert.device,
+            xid=alert.xid,
+            evidence=evidence | ({AGENT_ALERT: alert.id} if from_agent else {}),
+        )
+
+
+class GpuCheck(DeviceCheck, tag="gpu", kw_only=True):
+    """The expected GPUs answer, and no alert on one degrades the node."""
+
+    sources: ClassVar[tuple[str, ...]] = ("nvml", "dcgm")
+    alert_prefixes: ClassVar[tuple[str, ...]] = ("Gpu", "NvSwitch")
+    metric: ClassVar[str] = COUNT.name
+
+    expected_gpus: Annotated[int, Meta(ge=1)] | None = None
+    """How many GPUs the node should have."""
+    kernel_log: bool = True
+    """Whether to look for Xids in the kernel log too, where no agent does."""
+    timeout: Duration = Duration(90)
+    """After this long its result is unknown."""
+
+    def receivers(self) -> Parts:
+        log = {"kmsg": {"optional": True}} if self.kernel_log else {}
+        return {"nvml": {"expected_gpus": self.expected_gpus}, **log}
+
+    def take_stock(self, points: Sequence[Point], from_agent: bool) -> tuple[Verdict, str]:
+        count = int(max((point.value for point in points), default=0))
+        if points and count < (self.expected_gpus or 0):
+            return Verdict.FAIL, f"GPUs that answer: {count} of {self.expected_gpus}"
+        if not count:  # A driver that did not load looks the same as a node without GPUs.
+            return Verdict.UNKNOWN, "no source lists a GPU"
+        return Verdict.PASS, f"GPUs that answer: {count}, with no fault"
+
+
+class InfinibandCheck(DeviceCheck, tag="infiniband", kw_only=True):
+    """The expected rails are up, and no alert on one degrades the node."""
+
+    sources: ClassVar[tuple[str, ...]] = ("infiniband",)
+    alert_prefixes: ClassVar[tuple[str, ...]] = ("Rail", "NetworkAdapter")
+    metric: ClassVar[str] = "hw.network.up"
+
+    expected_rails: Annotated[int, Meta(ge=1)] | None = None
+    """How many rails must be up."""
+    expected_ports: list[Annotated[str, Meta(pattern=r"^[\w.-]+(:[1-9][0-9]{0,2})?$")]] = []
+    """Ports that must be up: `mlx5_0:1`, or `mlx5_0` for all of a device."""
+    expected_rate: Annotated[float, Meta(gt=0)] | None = None
+    """The Gb/s below which a rail is degraded. A running agent goes by its own setting."""
+
+    def receivers(self) -> Parts:
+        settings = {
+            "expected_ports": self.expected_ports,
+            "expected_rate": self.expected_rate,
+            "optional": not (self.expected_ports or self.expected_rails),
+        }
+        return {"infiniband": settings}
+
+    def take_stock(self, points: Sequence[Point], from_agent: bool) -> tuple[Verdict, str]:
+        is_up = {str(point.attributes[HW_ID]): bool(point.value) for point in points}
+        count = sum(is_up.values())
+        down = ", ".join(sorted(name for name, up in is_up.items() if not up))
+        for wanted in self.expected_ports:
+            states = [up for name, up in is_up.items() if wanted in (name, name.partition(":")[0])]
+            if not (states and all(states)):
+                return Verdict.FAIL, f"InfiniBand rail {wanted} is not up"
+        if count < (self.expected_rails or 0):
+            detail = f" (down: {down})" if down else ""
+            return Verdict.FAIL, f"rails up: {count} of {self.expected_rails}{detail}"
+        if not is_up:
+            return Verdict.SKIPPED, "the node has no InfiniBand port"
+        # Only the agent remembers which ports have been up. The others may have no cable.
+        if not count or (down and not (from_agent or self.expected_ports or self.expected_rails)):
+            return Verdict.UNKNOWN, f"down: {down}; say which ports, or how many, must be up"
+        return Verdict.PASS, f"rails up: {count}, with no fault"

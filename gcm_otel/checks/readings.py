@@ -1,0 +1,55 @@
+"""The node as the agent sees it: asked of the running one, or else read once by the same parts."""
+
+import asyncio
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gcm_otel import registry
+from gcm_otel.config.agent import AgentConfig, ComponentSpec, PipelineConfig, ServiceConfig
+from gcm_otel.config.document import document_of
+from gcm_otel.registry import Role
+from gcm_otel.runtime import control
+from gcm_otel.runtime.agent import Agent
+from gcm_otel.runtime.latest import Snapshot
+from gcm_otel.runtime.state import StateStore
+
+Parts = Mapping[str, Mapping[str, Any]]
+"""Components' settings, by type."""
+
+
+async def ask_agent(state_dir: Path, metric: str) -> Snapshot | None:
+    try:
+        answer = await asyncio.to_thread(control.ask, state_dir, f"points {metric}")
+        return msgspec.json.decode(answer, type=Snapshot)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+async def read_once(root: Path, receivers: Parts, metric: str) -> Snapshot:
+    """With the default rules. It keeps no state and sends nothing."""
+    processors: Parts = {"xid": {}, "classify": {}}
+    pipeline = PipelineConfig(receivers=[*receivers], processors=[*processors], exporters=[])
+    components = {
+        Role.RECEIVER: _specs(Role.RECEIVER, receivers),
+        Role.PROCESSOR: _specs(Role.PROCESSOR, processors),
+        Role.EXPORTER: {},
+    }
+    service = ServiceConfig(root=root, pipelines={"check": pipeline})
+    agent = Agent(AgentConfig(service, components), StateStore())
+    try:
+        await agent.once()
+        return agent.snapshot({metric})
+    finally:
+        await agent.stop()
+
+
+def _specs(role: Role, parts: Parts) -> dict[str, ComponentSpec]:
+    specs = {}
+    for name, settings in parts.items():
+        kind = registry.load(role, name)
+        written = document_of({k: v for k, v in settings.items() if v is not None}, name)
+        specs[name] = ComponentSpec(kind, written.decode(kind.config_type), written)
+    return specs

@@ -1,0 +1,151 @@
+"""`gcm-otel check` on a fake node, with a real agent, collector and actuator."""
+
+import pytest
+from click.testing import CliRunner
+
+from gcm_otel.checks.suite import Suite
+from gcm_otel.cli.check import command
+from gcm_otel.config import read_document
+from gcm_otel.errors import InputError
+from tests.support import backends, sysfs
+from tests.support.actuator import actuator_config, actuator_process, token
+from tests.support.fake_nvml import FakeNvml
+from tests.support.harness import (
+    GCM_OTEL,
+    REPOSITORY,
+    gcm_otel,
+    json_lines,
+    process,
+    wait_for,
+    write_yaml,
+)
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "root/proc").mkdir(parents=True)
+    (tmp_path / "root/sys/class").mkdir(parents=True)
+    (tmp_path / "root/proc/uptime").write_text("9000 9000\n")
+    return tmp_path / "root"
+
+
+def check(root, *arguments):
+    arguments = ["--root", root, "--format", "json", *arguments]
+    done = CliRunner().invoke(
+        command, [*map(str, arguments)], standalone_mode=False, catch_exceptions=False
+    )
+    return done.return_value, json_lines(done.stdout)
+
+
+def test_with_no_agent_the_real_rules_judge_the_gpus(tmp_path, root):
+    nvml = FakeNvml(tmp_path, gpus=2)
+    done = gcm_otel("check", "--root", root, env=nvml.env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "GPUs that answer: 2" in done.stdout
+    assert "pass (pass: 1, skipped: 1)" in done.stdout
+    done = gcm_otel("check", "gpu", "--expected-gpus", 3, "--root", root, env=nvml.env)
+    assert done.returncode == 2
+    assert "1 fewer GPUs" in done.stdout
+
+
+def test_a_rail_that_is_down_never_passes_unnoticed(root):
+    assert check(root, "infiniband")[0] == 1  # Nothing passed.
+    rails = sysfs.rails(root / "sys", 2)
+    assert check(root, "infiniband")[0] == 0
+    rails[1].down()
+    assert check(root, "infiniband", "--validation")[0] == 75
+    assert check(root, "infiniband", "--expected-rails", 1)[0] == 0
+    assert check(root, "infiniband", "--expected-rails", 2, "--validation")[0] == 1
+    status, [result] = check(root, "infiniband", "--expected-port", "mlx5_1")
+    assert (status, result["action"], result["device"]) == (2, "migrate", "mlx5_1:1")
+    (root / "proc/uptime").write_text("20 20\n")  # Links may still be training.
+    assert check(root, "infiniband", "--expected-port", "mlx5_1", "--validation")[0] == 75
+
+
+def test_a_running_agent_gives_the_verdict_and_takes_the_results(tmp_path, root):
+    rails = sysfs.rails(root / "sys", 2)
+    parts = {
+        "receivers": {"infiniband": {"interval": "100ms"}},
+        "processors": {"classify": {}},
+        "exporters": {"file": {"path": tmp_path / "events"}},
+    }
+    pipeline = {role: list(members) for role, members in parts.items()}
+    service = {"root": root, "pipelines": {"health": pipeline}}
+    config = write_yaml(tmp_path / "agent.yaml", parts | {"service": service})
+    with process([*GCM_OTEL, "run", "-c", config], tmp_path / "log"):
+        wait_for(lambda: (tmp_path / "state/agent.sock").exists())
+        wait_for(lambda: check(root, "infiniband")[0] == 0)
+        rails[1].down()
+        wait_for(lambda: check(root, "infiniband")[0] == 2)
+        rails[1].up()
+        wait_for(lambda: check(root, "infiniband")[0] == 0)
+        assert check(root, "command", "--job", "4711", "--", "true")[0] == 0
+        wait_for(lambda: '"4711"' in (tmp_path / "events").read_text())
+
+
+def test_with_no_agent_results_go_to_the_collector_but_saved_ones_do_not(
+    tmp_path, root, monkeypatch
+):
+    (tmp_path / "saved").write_text("saved-output")
+    with backends.rotel(tmp_path) as collector:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.http_url)
+        monkeypatch.setenv("SLURM_JOB_ID", "90210")
+        assert check(root, "nccl", "--from", tmp_path / "saved")[0] == 1
+        assert check(root, "command", "--", "true")[0] == 0
+        wait_for(lambda: "90210" in collector.output())
+        assert "saved-output" not in collector.output()
+
+
+def test_a_failure_asks_the_actuator_once_and_only_on_request(tmp_path, root, monkeypatch):
+    with actuator_process(tmp_path, actuator_config(tmp_path)) as actuator:
+        monkeypatch.setenv("GCM_OTEL_ENDPOINT", actuator.url)
+        monkeypatch.setenv("GCM_OTEL_TOKEN", token("detector"))
+        failing = ["command", "--node", "n001", "--action", "reboot", "--", "false"]
+        assert check(root, *failing)[0] == 2
+        assert actuator.repairs() == []
+        for _ in range(2):
+            assert check(root, "--request-repair", *failing)[0] == 2
+        [repair] = actuator.repairs()
+        assert (repair["node"], repair["action"]) == ("n001", "reboot")
+
+        monkeypatch.setenv("GCM_OTEL_TOKEN", token("executor"))
+        revalidate = ["--revalidate", "host-9", "command"]
+        assert check(root, *revalidate, "--", "false")[0] == 1
+        assert check(root, *revalidate, "infiniband", "--", "true")[0] == 1  # One was skipped.
+        with pytest.raises(InputError, match="host-9"):  # Only a pass reaches the actuator.
+            check(root, *revalidate, "--", "true")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("dgcm", 'did you mean "dcgm"'),
+        ("nccl", "put it after --"),
+        ("gpu --level 2", "no setting of gpu"),
+        ("gpu --timeout soon", "not a duration"),
+        ("gpu --timeout 0", "more than zero"),
+        ("gpu --action remove", "unknown value"),
+        ("gpu --from -", "name dcgm or nccl"),
+        ("dcgm --from - --revalidate host-9", "only prints"),
+        ("sdc --device cpu --revalidate host-9", "says nothing of the GPUs"),
+        ("dcgm --gpu 0", "UUID"),
+        ("nccl command -- true", "cannot share"),
+    ],
+)
+def test_bad_usage_names_the_cause(root, arguments, cause):
+    with pytest.raises(InputError, match=cause):
+        check(root, *arguments.split())
+
+
+def test_a_suite_runs_in_order_or_in_part(tmp_path, root):
+    entries = [{"type": "command", "name": name, "command": [name]} for name in ("false", "true")]
+    suite = write_yaml(tmp_path / "suite.yaml", {"checks": entries})
+    status, results = check(root, "-c", suite)
+    assert (status, [r["result"] for r in results]) == (1, ["fail", "pass"])
+    assert check(root, "-c", suite, "true")[0] == 0
+
+
+@pytest.mark.parametrize("name", ["health", "burn-in"])
+def test_shipped_suites_load(name):
+    suite = read_document(REPOSITORY / f"configs/checks/{name}.yaml").decode(Suite)
+    assert [check.title for check in suite.checks][:2] == ["gpu", "infiniband"]
