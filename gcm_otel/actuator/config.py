@@ -125,6 +125,9 @@ class ActuatorConfig(Settings, kw_only=True):
     """Serve https."""
     database: Secret | None = None
     """`sqlite:///FILE` or `postgresql://...`. Default: actuator.db in the state folder."""
+    retention: Duration = Duration(400 * 86400)
+    """How long ended repairs, resolved alerts and the audit are kept; at least as long as any
+    ladder's window."""
     tokens: list[TokenConfig] = []
     """Who may call. Default, on loopback only: one generated token for each role."""
     clusters: dict[str, ClusterConfig] = {}
@@ -137,6 +140,8 @@ class ActuatorConfig(Settings, kw_only=True):
     `OTEL_EXPORTER_OTLP_ENDPOINT`, or a signal's own variable, is set."""
 
     def __post_init__(self) -> None:
+        if self.retention < 86400:
+            raise SettingError("must be 1d or more, since the rails count a day back", "retention")
         if not self.tokens and not self.listen.is_loopback:
             raise SettingError("to serve beyond loopback, list the tokens that may call", "listen")
         if self.database and not self.database.startswith(("sqlite:///", "postgresql://")):

@@ -17,7 +17,7 @@ Kind = Literal["machine", "gpu"]
 PRIOR_INCIDENTS = 2.0
 """Each starts as if it had had this many at the fleet's rate, so that one proves little."""
 _Z_95 = 1.645
-_ALERT_GPUS = Shelf("alert_gpu", str)
+ALERT_GPUS = Shelf("alert_gpu", str)
 
 
 class Offender(msgspec.Struct, kw_only=True):
@@ -58,12 +58,12 @@ class Ranking(msgspec.Struct, kw_only=True):
 def note_gpu(ledger: Ledger, cluster: str, request: RepairRequest) -> None:
     """Note which GPU a request is about: its slot may hold another later."""
     scope = f"{cluster} {request.node}"
-    if not request.pci or ledger.get(_ALERT_GPUS, scope, request.alert_id) is not None:
+    if not request.pci or ledger.get(ALERT_GPUS, scope, request.alert_id) is not None:
         return
     agent = ledger.node(cluster, request.node)
     machine = request.hardware_id or (agent.hardware_id if agent else request.node)
     if held := gpus_of(ledger, cluster, request.node, machine).get(request.pci):
-        ledger.put(_ALERT_GPUS, scope, request.alert_id, held[0])
+        ledger.put(ALERT_GPUS, scope, request.alert_id, held[0])
 
 
 def rank(ledger: Ledger, clusters: Sequence[str], window: float, limit: int) -> Ranking:
@@ -142,7 +142,7 @@ class _Tally:
 
     def _hit(self, cluster: str, node: str, fault: Fault) -> list[Offender]:
         machine, place = fault.hardware_id or node, (cluster, node, fault.received_at)
-        gpu = self._ledger.get(_ALERT_GPUS, f"{cluster} {node}", fault.alert_id or "")
+        gpu = self._ledger.get(ALERT_GPUS, f"{cluster} {node}", fault.alert_id or "")
         if gpu is None and isinstance(pci := fault.evidence.get("pci"), str):
             held = gpus_of(self._ledger, cluster, node, machine).get(pci, [])
             gpu = held[0] if len(held) == 1 else None

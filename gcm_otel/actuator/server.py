@@ -18,6 +18,7 @@ from gcm_otel.actuator.config import ActuatorConfig
 from gcm_otel.actuator.engine import IDLE_SURVEY_SECONDS, Engine
 from gcm_otel.actuator.kubernetes_bridge import bridges
 from gcm_otel.actuator.outlets import TelemetryConfig
+from gcm_otel.actuator.retention import keep_pruned
 from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Database
 from gcm_otel.actuator.telemetry import wanted_signals
@@ -98,6 +99,7 @@ async def _duties(site: Site, outlets: list[Duty]) -> AsyncIterator[None]:
     """What runs beside the API. Only the leading replica does the leader's part."""
     engine, leadership = Engine(site), site.leadership
     leaders_part = [*outlets, engine.run, *bridges(site)]
+    leaders_part.append(partial(keep_pruned, site))
     tasks = [asyncio.create_task(leadership.while_leading(duty)) for duty in leaders_part]
     tasks += [asyncio.create_task(_keep_surveyed(site))]
     lease = asyncio.create_task(leadership.keep())
