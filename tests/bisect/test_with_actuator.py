@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from gcm_otel.actuator import planner
-from gcm_otel.actuator.bisections import model, sessions, trigger
+from gcm_otel.actuator.bisections import model, runner, sessions, trigger
 from gcm_otel.actuator.intake import MAX_EVIDENCE_BYTES
 from gcm_otel.bisect.model import (
     Figures,
@@ -289,3 +289,30 @@ def test_one_that_an_earlier_leader_started_is_never_started_again(start, tmp_pa
         model.save(ledger, orphan)
     assert "not started again" in bisection(api, "failed")["note"]
     assert not (tmp_path / "bisections").exists()
+
+
+STAND_IN = """
+import os, pathlib, sys
+folder = pathlib.Path(os.environ["GCM_OTEL_STATE_DIR"])
+folder.mkdir(parents=True, exist_ok=True)
+(folder / "session.json").write_text(sys.argv[1])
+print(sys.argv[2], file=open(folder / "calls", "a"))
+sys.exit("the launcher broke" if sys.argv[2] == "start" else 0)
+"""
+
+
+@pytest.mark.parametrize("concludes", [True, False])
+def test_the_childs_stored_session_decides_the_end(start, monkeypatch, tmp_path, concludes):
+    stored = msgspec.json.encode(concluded() if concludes else session()).decode()
+    monkeypatch.setattr(runner, "PROGRAM", [sys.executable, "-Sc", STAND_IN, stored])
+    api = start("automatic", auto_approve=True)
+    fail_job(api)
+    ended = bisection(api, "done", "failed")
+    calls = (tmp_path / "bisections" / ended["id"] / "calls").read_text().split()
+    asked = [(repair["node"], repair["state"]) for repair in api.repairs()]
+    if concludes:
+        assert (ended["state"], calls, asked) == ("done", ["start"], [("n003", "recommended")])
+    else:
+        assert (ended["state"], calls, asked) == ("failed", ["start", "clear"], [])
+        assert "the launcher broke" in ended["note"]
+    uplink(api).publish(session("bisect-2"), 60)  # Its nodes are free again.
