@@ -10,6 +10,9 @@ from gcm_otel.config import Duration, Settings
 from gcm_otel.events import Action
 from gcm_otel.signals import Payload
 
+CONFIGURATION = "configuration"
+"""A key of the evidence: the failure lies in how the node is set up, not in its hardware."""
+
 
 class Verdict(StrEnum):
     PASS = "pass"
@@ -66,5 +69,5 @@ class Check(Settings, kw_only=True):
         return self.name or str(self.__struct_config__.tag)
 
     async def run(self, scene: Scene) -> list[CheckResult]:
-        """Whoever calls it enforces `timeout`, applies `action`, and turns an error into unknown."""
+        """Whoever calls it enforces `timeout`, applies `action`, and makes an error unknown."""
         raise NotImplementedError

@@ -11,7 +11,7 @@ from gcm_otel.errors import ComponentError
 from gcm_otel.events import Action
 from gcm_otel.gpu.inventory import Gpu
 
-from .base import Check, CheckResult, Scene, Verdict
+from .base import CONFIGURATION, Check, CheckResult, Scene, Verdict
 from .dcgm_output import Complaint, Outcome, read_diagnosis, read_discovery
 from .runner import FINAL
 
@@ -136,7 +136,7 @@ class DcgmDiag(Check, tag="dcgm", kw_only=True):
             result = self._result(
                 Verdict.FAIL, f"{test} found a configuration problem{where}: {why}"
             )
-            result.evidence |= {"configuration": True, FINAL: True}
+            result.evidence |= {CONFIGURATION: True, FINAL: True}
         else:
             result = self._result(Verdict.UNKNOWN, f"{test} could not run{where}: {why}")
         result.evidence |= {"test": test, "error_ids": [c.error_id for c in heeded if c.error_id]}

@@ -2,6 +2,7 @@ import base64
 import json
 import os
 import sys
+import threading
 
 import pytest
 
@@ -14,6 +15,15 @@ def dcgmi(folder):
     """A dcgmi that notes its arguments and gives no usable answer."""
     note = f"import sys; print(*sys.argv[1:], file=open({str(folder / 'calls')!r}, 'a'))"
     return [sys.executable, "-c", note]
+
+
+def diagnosing(status, **complaint):
+    """A dcgmi 4 whose memory test ends so on GPU 0."""
+    entry = {"entity_group_id": 1, "entity_id": 0, "status": status}
+    entry["warnings"] = [complaint] if complaint else []
+    tests = [{"name": "memory", "results": [entry]}]
+    text = json.dumps({"DCGM Diagnostic": {"test_categories": [{"tests": tests}]}})
+    return [sys.executable, "-c", f"print({text!r}); exit({226 if complaint else 0})"]
 
 
 def diagnostics(folder):
@@ -89,6 +99,47 @@ def test_the_diagnostic_spares_shared_gpus_and_goes_deeper_after_a_fault(node):
         f"diag -r 1 -j -i {uuid(0)}",
         f"diag -r 2 -j -i {uuid(1)},{uuid(2)}",
     ]
+
+
+def test_a_failing_diagnostic_fails_the_epilog_and_asks_for_a_repair(node):
+    tool = diagnosing("Fail", warning="A mismatch.", error_id=58, error_severity=2)
+    node.start(diag_level=1, dcgmi=tool).prolog()
+    result = node.epilog()
+    assert (result.returncode, "memory failed on GPU 0: A mismatch" in result.stderr) == (1, True)
+    [alert] = node.alerts()
+    assert (alert["action"], alert["evidence"]["failed_check"]) == ("migrate", "dcgm")
+    node.exported("gcm.repair.request", "A mismatch", "gcm.job.id")
+    assert node.prolog(job=8).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("tool", "told"),
+    [
+        (diagnosing("Fail", warning="Persistence is off.", error_id=29), "configuration problem"),
+        (diagnosing("Skip"), "memory was skipped"),
+    ],
+    ids=["configuration", "skip"],
+)
+def test_a_diagnostic_that_finds_no_fault_of_the_hardware_drains_nothing(node, tool, told):
+    node.start(diag_level=1, dcgmi=tool).prolog()
+    assert (node.epilog().returncode, node.alerts()) == (0, [])
+    node.exported("gcm.check.result", told)
+
+
+def test_a_process_is_left_over_only_if_a_reading_after_the_grace_shows_it(node):
+    node.start(process_grace="1s", reading_timeout="3s").prolog()
+    node.nvml.processes(4, [os.getpid()])
+    # The rails' reading hangs, and so uses up the grace, in which the process leaves.
+    counter = next(
+        (node.root / "sys/class/infiniband/mlx5_0").glob("ports/1/counters/symbol_error")
+    )
+    counter.unlink()
+    os.mkfifo(counter)
+    leaving = threading.Timer(1.5, node.nvml.processes, (4, []))
+    leaving.start()
+    result = node.epilog()
+    leaving.join()
+    assert (result.returncode, "still hold" in result.stderr) == (0, False)
 
 
 def test_a_diagnostic_that_hangs_is_unknown_and_leaves_no_child(node):

@@ -13,7 +13,7 @@ from typing import Literal
 
 from gcm_otel import conventions as hw
 from gcm_otel import jobfiles
-from gcm_otel.checks.base import CheckResult, Verdict
+from gcm_otel.checks.base import CONFIGURATION, CheckResult, Verdict
 from gcm_otel.checks.hook_note import HookFailure
 from gcm_otel.component import Context
 from gcm_otel.config.agent import AgentConfig
@@ -108,7 +108,9 @@ class Hooks:
                 error = None if not task.done() or task.cancelled() else task.exception()
                 summary = f"The checks were cut short: {explain(error) if error else 'no time'}"
                 results.append(CheckResult(check="damage", result=Verdict.UNKNOWN, summary=summary))
-            causes = [result for result in results if result.result is Verdict.FAIL]
+            # A mistake in the set-up is the same on every node, and must not drain them all.
+            faults = (result for result in results if not result.evidence.get(CONFIGURATION))
+            causes = [result for result in faults if result.result is Verdict.FAIL]
             answer = await self._answer("epilog", job, results, causes, started)
         finally:
             task.cancel()

@@ -56,12 +56,13 @@ class Epilog:
         job, config = self._job, self._config
         if job.refused:
             return [_plain("damage", Verdict.SKIPPED, "The prolog refused the job.")]
-        deadline = time.monotonic() + config.process_grace
+        grace_ends_ns = time.time_ns() + config.process_grace * SECOND
         self._since_ns = await self._readings.refresh(config.reading_timeout)
         if not job.started_ns:
             return [_plain("damage", Verdict.UNKNOWN, "The agent did not see the job's prolog.")]
-        while any(self._leftovers()) and time.monotonic() < deadline:
-            await asyncio.sleep(min(1, deadline - time.monotonic()))
+        # Only a reading from after the grace may convict: a slow source can use all of it up.
+        while any(self._leftovers()) and self._since_ns < grace_ends_ns:
+            await asyncio.sleep(min(1, (grace_ends_ns - time.time_ns()) / SECOND))
             self._since_ns = await self._readings.refresh(config.reading_timeout)
         now, gpus = counters(self._readings, self._since_ns), self._gpus()
         rails = sorted(name for name in now if self._context.gpus.at(name) is None)
