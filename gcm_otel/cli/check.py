@@ -165,6 +165,8 @@ def command(
         raise InputError("--request-repair does not go with --no-report or --validation")
     if revalidate == "" or not all(gpu.startswith("GPU-") and "," not in gpu for gpu in gpus):
         raise InputError("--revalidate takes a hardware id, and each --gpu one UUID (GPU-...)")
+    if revalidate and gpus:
+        raise InputError("--gpu leaves the other GPUs untested, so it re-validates no machine")
     settings = {key: value for key, value in options.items() if value not in (None, ())}
     settings |= dict(map(_setting, more))
     if saved and config is None and tuple(names) == ("nccl",):

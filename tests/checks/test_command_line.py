@@ -128,6 +128,7 @@ def test_a_failure_asks_the_actuator_once_and_only_on_request(tmp_path, root, mo
         ("gpu --from -", "name dcgm or nccl"),
         ("dcgm --from - --revalidate host-9", "only prints"),
         ("sdc --device cpu --revalidate host-9", "says nothing of the GPUs"),
+        ("dcgm --gpu GPU-a --revalidate host-9", "other GPUs untested"),
         ("dcgm --gpu 0", "UUID"),
         ("nccl command -- true", "cannot share"),
     ],
