@@ -4,18 +4,20 @@ import asyncio
 import json
 import pwd
 import shutil
+import signal
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from gcm_otel.bisect.launchers import open_launcher
 from gcm_otel.bisect.model import Problem, Session, Status, Subtask, Workload
 from gcm_otel.errors import InputError
 from gcm_otel.schedulers.base import MARK
-from tests.support.harness import wait_for
+from tests.support.harness import GCM_OTEL, gcm_otel, process, wait_for
 from tests.support.slurm import slurm, slurm_cluster  # noqa: F401
 
 OUR_REASON = f"{MARK} xid 79 | GPU 3"
@@ -158,6 +160,29 @@ async def test_a_drain_that_comes_during_the_session_is_not_lifted(cluster, tmp_
     assert cluster.node_state("n1") == "idle+drain"
 
 
+async def test_a_stored_session_is_enough_to_end_a_hang_and_restore_a_drain(cluster, tmp_path):
+    drain(cluster, "n1", OUR_REASON)
+    trial = Trial(cluster, tmp_path, ["n1", "n2"], ["sh", "-c", "trap '' TERM; echo up; sleep 600"])
+    await trial.launcher.lock(60)
+    await trial.launcher.lock(60)
+    assert "Duration=365-" in reservations(cluster)
+    assert await trial.launcher.precheck(["n1", "n2"]) == []
+    outsider = cluster.submit("true", "-w", "n1")
+    first, again = (Subtask(name="hang", group="A", nodes=["n1", "n2"]) for _ in range(2))
+    await trial.launcher.start(first, trial.log)
+    wait_for(lambda: trial.log.exists() and trial.log.read_text().count("up") == 2)
+
+    stored = msgspec.json.decode(msgspec.json.encode(trial.session), type=Session)
+    successor = open_launcher(stored, lambda: None)
+    await successor.start(again, trial.log)
+    assert again.handle == first.handle
+    assert (await successor.poll(again, trial.log))[0] is Status.RUNNING
+    await successor.release()
+    assert cluster.run("sinfo", "-h", "-R", "-o", "%N %E") == f"n1 {OUR_REASON}\n"
+    assert cluster.run("squeue", "-h", "-o", "%A %T") == f"{outsider} PENDING\n"
+    assert (reservations(cluster), stored.locks) == ("", {})
+
+
 async def test_jobs_that_cannot_be_bisected_are_refused(cluster, tmp_path):
     single, roots = cluster.submit("true"), cluster.submit("true", "-N2")
     cluster.run("srun", "-N2", "true")
@@ -224,3 +249,95 @@ async def test_a_job_that_the_controller_forgot_is_found_in_the_accounts(tmp_pat
         assert (described.nodes, described.state) == (["n1", "n2"], "failed")
         original = trial.session.workload.original
         assert (original["script"].strip(), original["folder"]) == ("#!/bin/sh\nexit 3", "/tmp")
+
+
+@pytest.fixture
+def env(tmp_path):
+    return {"GCM_OTEL_STATE_DIR": str(tmp_path / "state")}
+
+
+def start(cluster, *arguments):
+    options = ["--set", f"bin_dir={cluster.bin}", "--set", f"conf={cluster.conf}"]
+    return ["bisect", "start", "--launcher=slurm", "--yes", "--format=json", *options, *arguments]
+
+
+def bisect(cluster, env, *arguments):
+    done = gcm_otel(*start(cluster, *arguments), env=env, timeout=180)
+    assert done.stdout, done.stderr
+    assert_nothing_is_left(cluster)
+    return json.loads(done.stdout)
+
+
+def planted(node, fault, otherwise="true"):
+    return [
+        "--",
+        "sh",
+        "-c",
+        f"if [ $SLURMD_NODENAME = {node} ]; then {fault}; else {otherwise}; fi",
+    ]
+
+
+def test_it_finds_a_failing_node_and_keeps_our_drain(cluster, env):
+    drain(cluster, "n6", OUR_REASON)
+    result = bisect(cluster, env, "--nodes=n[1-8]", *planted("n6", "exit 1"))
+    assert result["faultyNode"] == ["n6"]
+    assert cluster.run("sinfo", "-h", "-R", "-o", "%N %E") == f"n6 {OUR_REASON}\n"
+
+
+def test_it_finds_a_hanging_node(cluster, env):
+    hang = planted("n3", "trap '' TERM; sleep 600")
+    result = bisect(cluster, env, "--nodes=n[1-8]", "--timeout=4s", *hang)
+    assert result["faultyNode"] == ["n3"]
+
+
+def test_it_finds_a_slow_node(cluster, env):
+    code = """case $GCM_BISECT_NODES in *n7*) speed=40;; *) speed=100;; esac
+    [ $RANK != 0 ] || echo "GCM_RESULT {\\"bandwidth_gbps\\": $speed}" """
+    result = bisect(cluster, env, "--nodes=n[1-8]", "--mode=perf", "--", "sh", "-c", code)
+    assert (result["slowNode"], result["faultyNode"]) == (["n7"], [])
+
+
+def test_it_stops_a_running_job_and_bisects_its_script(cluster, env, nobodys_folder):
+    script = """[ -n "$GCM_BISECT_NODES" ] || exec sleep 100
+    srun sh -c '[ $SLURMD_NODENAME != n2 ]'"""
+    job = cluster.submit(script, "-N4", "-w", "n[1-4]", "--uid=nobody", f"-D{nobodys_folder}")
+    wait_for(lambda: cluster.job_state(job) == "RUNNING")
+    assert bisect(cluster, env, "--job", job)["faultyNode"] == ["n2"]
+    assert cluster.job_state(job) == "CANCELLED"
+
+
+def test_the_probe_runs_over_gloo_on_four_nodes(cluster, tmp_path):
+    pytest.importorskip("torch")
+    probe = [sys.executable, "-m", "gcm_otel.bisect.probe"]
+    trial = Trial(cluster, tmp_path, cluster.nodes[:4], probe)
+
+    async def run():
+        await trial.launcher.lock(300)
+        result = await trial.run(*cluster.nodes[:4])
+        await trial.launcher.release()
+        return result
+
+    assert asyncio.run(run())[0] is Status.PASSED, trial.log.read_text()
+    figures = json.loads(trial.log.read_text().rpartition("GCM_RESULT ")[2].splitlines()[0])
+    assert figures["bandwidth_gbps"] > 0
+    assert figures["tflops"] > 0
+    assert_nothing_is_left(cluster)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl_c", "kill_9"])
+def test_an_ended_session_never_returns_our_drained_node_to_service(cluster, env, tmp_path, ending):
+    drain(cluster, "n1", OUR_REASON)
+    command = [*GCM_OTEL, *start(cluster, "--nodes=n[1-4]", "--", "sleep", "600")]
+    with process(command, tmp_path / "log", env) as child:
+        wait_for(lambda: "n[1-" in cluster.run("squeue", "-h", "-t", "running", "-o", "%N"))
+        session = reservations(cluster).split()[0].removeprefix("ReservationName=")
+        outsider = cluster.submit("true", "-w", "n1")
+        child.send_signal(ending)
+        child.wait(30)
+    if ending == signal.SIGKILL:
+        assert "Duration=365-" in reservations(cluster)
+        done = gcm_otel("bisect", "clear", session, env=env)
+        assert done.returncode == 0, done.stderr
+    assert cluster.run("sinfo", "-h", "-R", "-o", "%N %E") == f"n1 {OUR_REASON}\n"
+    assert cluster.run("squeue", "-h", "-o", "%A %T") == f"{outsider} PENDING\n"
+    assert reservations(cluster) == ""

@@ -260,7 +260,6 @@ class SlurmLauncher:
             return not await left()
 
         if ids := await left(fresh=True):
-            # The job's srun answers the SIGTERM by killing its step, without waiting for KillWait.
             await self._client.run("scancel", "--quiet", *ids)
             # A job that nothing can kill is Slurm's to handle: it drains the node.
             await comes_true(gone, self._settings.start_timeout)

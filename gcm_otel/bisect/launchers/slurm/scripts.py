@@ -44,7 +44,9 @@ def for_command(
     numbers = range(1, len(command) + 1)
     script = _opening("/bin/sh", variables, bin_dir)
     script += "".join(f'export GCM_BISECT_WORD_{n}="${{{n}#=}}"\n' for n in numbers)
-    task = f"{_RANKS}; exec " + " ".join(f'"$GCM_BISECT_WORD_{n}"' for n in numbers)
+    words = " ".join(f'"$GCM_BISECT_WORD_{n}"' for n in numbers)
+    # A hung task ignores SIGTERM, and would hold its nodes for the whole of KillWait.
+    task = f"{_RANKS}; trap 'kill -KILL 0' TERM; (exec {words}) & wait $!"
     script += _launch_check(_FOUND)
     script += f"exec srun --kill-on-bad-exit=1 /bin/sh -c {shlex.quote(task)}\n"
     return script, [f"={word}" for word in command]
