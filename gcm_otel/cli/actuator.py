@@ -1,6 +1,7 @@
 """`gcm-otel actuator`."""
 
 import asyncio
+import logging
 import signal
 from pathlib import Path
 
@@ -8,6 +9,9 @@ import click
 
 from gcm_otel.cli.options import config_option
 from gcm_otel.config.agent import default_state_dir
+from gcm_otel.runtime.notify import Notifier
+
+log = logging.getLogger(__name__)
 
 
 @click.command("actuator")
@@ -27,5 +31,11 @@ async def _serve(config: Path | None) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with running(load_actuator_config(config), default_state_dir()):
-        await stop.wait()
+    asyncio.get_running_loop().add_signal_handler(
+        signal.SIGHUP, log.warning, "SIGHUP is ignored: restart the actuator to read its config"
+    )
+    with Notifier() as systemd:
+        async with running(load_actuator_config(config), default_state_dir()) as (_, url):
+            systemd.ready(f"listening on {url}")
+            await stop.wait()
+            systemd.stopping()

@@ -15,6 +15,7 @@ from gcm_otel.config.agent import AgentConfig
 from gcm_otel.errors import InputError, explain
 from gcm_otel.runtime import control
 from gcm_otel.runtime.agent import Agent
+from gcm_otel.runtime.notify import Notifier
 from gcm_otel.runtime.state import StateStore
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ class Service:
         config = self._load()
         folder = config.state_dir
         async with contextlib.AsyncExitStack() as stack:
+            systemd = stack.enter_context(Notifier())
             stack.enter_context(_exclusive(folder))
             store = StateStore(folder)
             stack.callback(asyncio.create_task(store.write_forever()).cancel)
@@ -57,7 +59,8 @@ class Service:
             if once:
                 finished = await self._read_once()
             else:
-                await self._serve(store)
+                await self._serve(store, systemd)
+            systemd.stopping()
             delivered = await self._agent.stop()
             with contextlib.suppress(OSError):
                 (folder / control.REPORT_NAME).write_bytes(
@@ -79,21 +82,25 @@ class Service:
             log.warning("stopped by a signal before everything was read and delivered")
         return reading in done
 
-    async def _serve(self, store: StateStore) -> None:
+    async def _serve(self, store: StateStore, systemd: Notifier) -> None:
         self._agent.start()
         log.info("running on %s in cluster %s", self._agent.node.name, self._agent.node.cluster)
+        systemd.ready("running")
         while await self._signals.get() is signal.SIGHUP:
+            systemd.reloading()
             try:
                 config = self._load()
                 if config.state_dir != self._agent.config.state_dir:
                     raise InputError("service.state_dir can change only with a restart")
             except InputError as error:
                 log.error("reload failed, so the old config stays in force: %s", error)
+                systemd.ready(f"running with the old config: {error}")
                 continue
             await self._agent.stop(reloading=True)
             self._agent = Agent(config, store)
             self._agent.start()
             log.info("reloaded the config")
+            systemd.ready("running")
 
 
 @contextlib.contextmanager
