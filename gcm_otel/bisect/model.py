@@ -137,6 +137,10 @@ class Session(msgspec.Struct, kw_only=True):
     finding: Finding | None = None
     locks: dict[str, Any] = {}
     """What the launcher holds, or is about to, in a form of its own."""
+    holding: bool = False
+    """From before the first lock until everything has been released."""
+    interruption: str = ""
+    """Why it stopped before its conclusion."""
     started_by: str = ""
     started_at: float = 0.0
     updated_at: float = 0.0

@@ -1,0 +1,156 @@
+"""Runs the command on this machine, once for each group, to wrap mpirun or pdsh."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gcm_otel.bisect.model import Session, Status, Subtask
+from gcm_otel.bisect.store import root
+from gcm_otel.config import Duration, Settings
+from gcm_otel.config.document import document_of
+from gcm_otel.errors import InputError, explain
+
+from . import OriginalJob
+from .claims import Claims
+
+_NOT_RUN = {126: "a program could not be executed", 127: "a program was not found"}
+
+
+class CommandLauncherSettings(Settings):
+    grace: Duration = Duration(5)
+    """From SIGTERM to SIGKILL, in which mpirun can end its remote ranks."""
+
+
+class CommandLauncher:
+    def __init__(self, session: Session, store: Callable[[], None]) -> None:
+        self._session, self._store = session, store
+        options = document_of(session.workload.options, "--set")
+        self._settings = options.decode(CommandLauncherSettings)
+        self._claims = Claims(root() / "claims", session.id)
+        self._folder = session.workload.original.setdefault("folder", os.getcwd())
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._refusals: dict[str, str] = {}
+
+    async def describe_job(self, job: str) -> OriginalJob:
+        raise InputError("the command launcher knows no jobs: give --nodes, or another --launcher")
+
+    async def stop_job(self) -> None:
+        """There is none."""
+
+    async def precheck(self, nodes: Sequence[str]) -> list[str]:
+        return self._claims.obstacles(nodes)
+
+    async def lock(self, seconds: float) -> None:
+        self._claims.take(self._session.problem.nodes, seconds)
+
+    async def start(self, subtask: Subtask, log: Path) -> None:
+        if subtask.name in self._children:
+            return
+        await self._end(subtask)  # Only its parent could have learnt how an earlier run ended.
+        variables = {
+            "GCM_BISECT_NODES": ",".join(subtask.nodes),
+            "GCM_BISECT_SESSION": self._session.id,
+            "GCM_BISECT_SUBTASK": subtask.name,
+        }
+        try:
+            with log.open("wb") as output:
+                child = subprocess.Popen(
+                    self._session.workload.command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=output,
+                    stderr=output,
+                    cwd=self._folder,
+                    env={**os.environ, **variables},
+                    start_new_session=True,
+                )
+        except (OSError, ValueError) as error:
+            self._refusals[subtask.name] = f"cannot run {explain(error)}"
+            return
+        self._children[subtask.name] = child
+        subtask.handle = str(child.pid)
+        self._session.locks[subtask.name] = _birth(child.pid)
+        self._store()
+
+    async def poll(self, subtask: Subtask, log: Path) -> tuple[Status, str]:
+        if (child := self._children.get(subtask.name)) is None:
+            return Status.LAUNCH_FAILED, self._refusals.get(subtask.name, "it was not started")
+        if (code := child.poll()) is None:
+            return Status.RUNNING, ""
+        if code in _NOT_RUN:
+            return Status.LAUNCH_FAILED, f"exited {code}: {_NOT_RUN[code]}"
+        ending = f"exited {code}" if code >= 0 else f"died of signal {-code}"
+        return Status.FAILED if code else Status.PASSED, ending
+
+    async def stop(self, subtask: Subtask, log: Path) -> None:
+        await self._end(subtask)
+
+    async def release(self) -> None:
+        subtasks = [task for step in self._session.rounds for task in step.subtasks]
+        await asyncio.gather(*map(self._end, subtasks))
+        self._claims.give_up()
+
+    async def _end(self, subtask: Subtask) -> None:
+        if subtask.handle is None or subtask.name not in self._session.locks:
+            return
+        group, child = int(subtask.handle), self._children.get(subtask.name)
+        if child or self._is_still(subtask, group):
+            for number, patience in ((signal.SIGTERM, self._settings.grace), (signal.SIGKILL, 2)):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(group, number)
+                    deadline = time.monotonic() + patience
+                    while _members(group) and time.monotonic() < deadline:
+                        await asyncio.sleep(0.05)
+                if not _members(group):
+                    break
+        if child:
+            child.poll()
+        self._children.pop(subtask.name, None)
+        self._session.locks.pop(subtask.name, None)
+
+    def _is_still(self, subtask: Subtask, group: int) -> bool:
+        """After a crash, the number may have gone to someone else's process."""
+        if birth := _birth(group):
+            return bool(birth == self._session.locks[subtask.name])
+        mark = f"GCM_BISECT_SUBTASK={subtask.name}".encode()
+        return any(mark in _proc(f"{pid}/environ").split(b"\0") for pid in _members(group))
+
+
+def _proc(name: str) -> bytes:
+    try:
+        return Path("/proc", name).read_bytes()
+    except OSError:
+        return b""
+
+
+def _stat(pid: int | str) -> list[bytes]:
+    """From the third field of proc_pid_stat(5), the state."""
+    return _proc(f"{pid}/stat").rpartition(b")")[2].split()
+
+
+def _birth(pid: int) -> str:
+    fields = _stat(pid)
+    return (
+        b" ".join([*_proc("sys/kernel/random/boot_id").split(), fields[19]]).decode()
+        if fields
+        else ""
+    )
+
+
+def _members(group: int) -> list[str]:
+    """Without zombies, which nothing may ever reap in a container."""
+    try:
+        os.killpg(group, 0)
+    except (ProcessLookupError, PermissionError):
+        return []
+    stats = ((pid, _stat(pid)) for pid in os.listdir("/proc") if pid.isdecimal())
+    return [
+        pid for pid, fields in stats if fields and fields[0] != b"Z" and int(fields[2]) == group
+    ]
+
+
+launcher = CommandLauncher
