@@ -26,11 +26,11 @@ class Rail:
         self.name = name
         self.history = history
         self._downs = LinkDowns()
-        self._folder: Path | None = None
+        self._folder: str | None = None
         self._lent = False
         self._identify(history.port if history else sysfs.Port())
 
-    def locate(self, folder: Path | None, port: sysfs.Port | None, root: Path) -> None:
+    def locate(self, folder: str | None, port: sysfs.Port | None, root: Path) -> None:
         """Say where the port is now in the sysfs at `root`; `None` if it is gone."""
         was_lent = self._lent
         self._lent = folder is None and sysfs.is_passed_through(root, self._port.function)

@@ -23,24 +23,24 @@ class Port(msgspec.Struct, frozen=True):
     """The whole PCI address, as in `0000:3b:00.1`."""
 
 
-def list_ports(devices: Path) -> dict[str, Path]:
+def list_ports(devices: Path) -> dict[str, str]:
     """The folder of each port, by a name such as `mlx5_0:1`."""
     return {
-        f"{device.name}:{port.name}": port
-        for device in _children(devices)
-        for port in _children(device / "ports")
+        f"{device}:{port}": f"{devices}/{device}/ports/{port}"
+        for device in _children(str(devices))
+        for port in _children(f"{devices}/{device}/ports")
     }
 
 
-def describe(folder: Path) -> Port:
-    device = folder.parent.parent
-    function = (device / "device").resolve().name
+def describe(folder: str) -> Port:
+    device = folder.rpartition("/ports/")[0]
+    function = _target(f"{device}/device")
     pci = pci_address(function)
     return Port(
-        link_layer=_text(folder / "link_layer"),
-        model=_text(device / "hca_type"),
+        link_layer=_text(f"{folder}/link_layer"),
+        model=_text(f"{device}/hca_type"),
         pci=pci,
-        virtual=(device / "device/physfn").is_symlink(),
+        virtual=bool(_target(f"{device}/device/physfn")),
         function=function if pci else None,
     )
 
@@ -49,7 +49,7 @@ def is_passed_through(sysfs: Path, function: str | None) -> bool:
     """Whether a driver holds the function for a guest: vfio-pci, a variant of it, or a stub."""
     if function is None:
         return False
-    driver = (sysfs / "bus/pci/devices" / function / "driver").resolve().name
+    driver = _target(f"{sysfs}/bus/pci/devices/{function}/driver")
     return "vfio" in driver or driver in ("pci-stub", "pciback")
 
 
@@ -79,13 +79,21 @@ def read_rate(path: str) -> float | None:
     return float(match[1]) if match else None
 
 
-def _text(path: Path) -> str | None:
-    return (read(str(path)) or b"").decode(errors="replace").strip() or None
+def _target(link: str) -> str:
+    """The last name in what a link points at; empty if it is no link."""
+    try:
+        return os.readlink(link).rstrip("/").rpartition("/")[2]  # noqa: PTH115
+    except OSError:
+        return ""
 
 
-def _children(folder: Path) -> list[Path]:
+def _text(path: str) -> str | None:
+    return (read(path) or b"").decode(errors="replace").strip() or None
+
+
+def _children(folder: str) -> list[str]:
     # Any other error is raised: a folder that cannot be listed has not lost its ports.
     try:
-        return sorted(folder.iterdir())
+        return sorted(os.listdir(folder))  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError):
         return []
