@@ -1,8 +1,9 @@
 """Reads kernel logs. The `kmsg` receiver and `gcm-otel scan` share it."""
 
+from gcm_otel.kernel.flood import Flood
 from gcm_otel.kernel.fold import Fold
 from gcm_otel.kernel.lines import LineSplitter, Tally
 from gcm_otel.kernel.messages import Boot
 from gcm_otel.kernel.reader import LogReader, Sighting
 
-__all__ = ["Boot", "Fold", "LineSplitter", "LogReader", "Sighting", "Tally"]
+__all__ = ["Boot", "Flood", "Fold", "LineSplitter", "LogReader", "Sighting", "Tally"]

@@ -61,6 +61,14 @@ def read_prefix(prefix: bytes) -> Envelope:
     return _envelope(prefix[host], prefix[priority], prefix[facility], prefix[repeats])
 
 
+def prefix_pattern(prefix: bytes) -> bytes:
+    """Matches the prefixes that differ from this trusted one only in the digits of their times."""
+    parts = [rb"\d" if byte in b"0123456789" else re.escape(bytes([byte])) for byte in prefix]
+    for span in _layout(prefix.translate(_SHAPE)) or ():
+        parts[span] = [re.escape(bytes([byte])) for byte in prefix[span]]
+    return b"".join(parts)
+
+
 @lru_cache(maxsize=4096)
 def _envelope(host: bytes, priority: bytes, facility: bytes, repeats: bytes) -> Envelope:
     # Userspace can write to /dev/kmsg, but never with facility 0.

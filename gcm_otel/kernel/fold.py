@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import msgspec
 
 from gcm_otel.events import KernelFault
-from gcm_otel.kernel.messages import DECIDED_BY_DETAIL
+from gcm_otel.kernel.flood import Flood
+from gcm_otel.kernel.messages import CAUSE, DECIDED_BY_DETAIL
 from gcm_otel.kernel.reader import Sighting
 from gcm_otel.signals import Event, Severity
 
@@ -31,25 +32,14 @@ class Fold:
     def __init__(self) -> None:
         self._repeats: dict[tuple[object, ...], _Repeats] = {}
         self._variants: Counter[object] = Counter()
+        self._by_pid: dict[object, dict[int | None, _Repeats]] = {}
 
     def __len__(self) -> int:
         return len(self._repeats)
 
     def add(self, sighting: Sighting, fault: KernelFault) -> None:
         xid = fault.kind == "xid"
-        verdict = fault.detail
-        if xid and verdict and fault.code not in DECIDED_BY_DETAIL:
-            verdict = verdict.partition(" caused by previous ")[2]
-        same = (
-            fault.kind,
-            fault.code,
-            fault.pci,
-            fault.device,
-            fault.gpu_instance,
-            fault.compute_instance,
-            fault.continuation,
-            verdict,
-        )
+        same = _identity(fault)
         key: tuple[object, ...] = (same, fault.pid if xid else sighting.message)
         repeats = self._repeats.get(key)
         if repeats is None:
@@ -63,7 +53,23 @@ class Fold:
                     process = None if xid else fault.process
                     fault = msgspec.structs.replace(fault, pid=None, process=process)
                 repeats = self._repeats[key] = _Repeats(sighting, fault)
+                if xid:
+                    self._by_pid.setdefault(same, {})[fault.pid] = repeats
         repeats.count += fault.count
+
+    def absorb(self, flood: Flood) -> bool:
+        """Count its lines as `add` would, unless one would be the first of an event."""
+        found: list[_Repeats | None] = []
+        for fault, pids in flood:
+            same = _identity(fault)
+            own = self._by_pid.get(same, {})
+            crowd = own.get(None) if self._variants[same] >= MAX_VARIANTS else None
+            found += [own.get(pid, crowd) for pid in pids]
+        if not all(found):
+            return False
+        for repeats in filter(None, found):
+            repeats.count += 1
+        return True
 
     def drain(self, place: Callable[[Sighting], tuple[str, int]]) -> list[Event]:
         """Build the events and start afresh. `place` gives a first occurrence its id and time."""
@@ -75,4 +81,21 @@ class Fold:
             events.append(fault.event(body, time_ns, Severity.ERROR, event_id=event_id))
         self._repeats.clear()
         self._variants.clear()
+        self._by_pid.clear()
         return events
+
+
+def _identity(fault: KernelFault) -> tuple[object, ...]:
+    verdict = fault.detail
+    if fault.kind == "xid" and verdict and fault.code not in DECIDED_BY_DETAIL:
+        verdict = verdict.partition(CAUSE)[2]
+    return (
+        fault.kind,
+        fault.code,
+        fault.pci,
+        fault.device,
+        fault.gpu_instance,
+        fault.compute_instance,
+        fault.continuation,
+        verdict,
+    )

@@ -57,6 +57,8 @@ START = re.compile(
 
 DECIDED_BY_DETAIL = frozenset({74, 94, 95, *range(144, 151), 154})
 """Xids whose text, and not the code alone, says how bad they are."""
+CAUSE = " caused by previous "
+"""In the text of an Xid that only follows from another."""
 
 _XID = re.compile(
     r"NVRM: (?:GPU\d+ )?Xid \((?:PCI: ?)?([^\s)]+)(?: GPU-I:(\d{1,9}))?(?: GPU-CI:(\d{1,9}))?\): +"

@@ -1,14 +1,15 @@
 """Turns the lines of a log, in any format, into what the kernel said."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import msgspec
 
 from gcm_otel.events import KernelFault
 from gcm_otel.kernel import messages
-from gcm_otel.kernel.envelope import Envelope, JournalRecord, read_prefix
+from gcm_otel.kernel.envelope import Envelope, JournalRecord, prefix_pattern, read_prefix
+from gcm_otel.kernel.flood import Flood, flood_in
 from gcm_otel.kernel.lines import Tally, lines_with
 from gcm_otel.kernel.messages import Boot, Finding, Rule
 from gcm_otel.kernel.timestamps import wall_time_ns
@@ -77,6 +78,17 @@ class LogReader:
         for remembered in (self._begun, self._incidents, self._boot_ids):
             if len(remembered) > _MAX_REMEMBERED:
                 remembered.clear()
+
+    def skim(self, lines: bytes, absorb: Callable[[str | None, Flood], bool]) -> bool:
+        """In place of `read`: offer the lines as a flood on the last host. True if it was taken."""
+        last, prefix = self._last, self._last_prefix
+        if self._begun or not last.trusted or last.repeats or read_prefix(prefix) != last:
+            return False
+        flood = flood_in(lines, prefix_pattern(prefix), self._literals + _BYTE_ARRAYS)
+        if not flood or not absorb(last.host, flood):
+            return False
+        self._tally.lines += lines.count(b"\n")
+        return True
 
     def _text(self, line: bytes, offset: int) -> Sighting | None:
         at = line.find(b"NVRM: ")  # In a flood it is this one, so try it before the slow search.

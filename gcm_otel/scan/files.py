@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import cast
 
 from gcm_otel.errors import InputError, explain
-from gcm_otel.kernel import LineSplitter, LogReader, Sighting, Tally
+from gcm_otel.kernel import Flood, LineSplitter, LogReader, Sighting, Tally
 from gcm_otel.kernel.lines import BLOCK
 
 STDIN = "-"
 _HEAD = 4096
+_FLOOD = 200
+"""After a block with this many messages, the next is worth trying as a flood."""
 _COMPRESSED = {rb"\x1f\x8b": "gzip", rb"BZh[1-9]1AY": "bz2", rb"\xfd7zXZ\0": "lzma"}
 _EXPORT = "export it with `journalctl -o json`"
 _REFUSED = {
@@ -43,7 +45,11 @@ class LogSource:
         self._on_progress = on_progress
 
     def __iter__(self) -> Iterator[Sighting]:
-        splitter, reader = LineSplitter(self.tally), LogReader(self.tally)
+        return self.read()
+
+    def read(self, absorb: Callable[[str | None, Flood], bool] | None = None) -> Iterator[Sighting]:
+        """Floods are offered to `absorb`, with their host. Those that it takes are left out."""
+        splitter, reader, seen = LineSplitter(self.tally), LogReader(self.tally), 0
         try:
             with contextlib.ExitStack() as stack:
                 file = (
@@ -52,7 +58,12 @@ class LogSource:
                 for block in self._as_utf8(self._unpacked(cast(io.BufferedReader, file))):
                     if b"\xa0" in block:  # Web pages and mail turn spaces into no-break ones.
                         block = block.replace(b"\xc2\xa0", b" ")
-                    yield from reader.read(*splitter.feed(block))
+                    offset, lines = splitter.feed(block)
+                    if absorb and seen >= _FLOOD and reader.skim(lines, absorb):
+                        continue
+                    sightings = list(reader.read(offset, lines))
+                    seen = len(sightings)
+                    yield from sightings
         except BrokenPipeError:
             raise
         except OSError as error:

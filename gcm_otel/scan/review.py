@@ -14,7 +14,7 @@ from gcm_otel.errors import ConfigError
 from gcm_otel.events import Alert, KernelFault
 from gcm_otel.gpu.inventory import Gpu
 from gcm_otel.health import ComponentStatus
-from gcm_otel.kernel import Fold, Sighting
+from gcm_otel.kernel import Flood, Fold, Sighting
 from gcm_otel.node import NodeIdentity
 from gcm_otel.registry import Role
 from gcm_otel.signals import Batch
@@ -67,6 +67,11 @@ class _Boot:
         if len(self._fold) >= _FOLD_SIZE:
             self._flush()
 
+    def absorb(self, flood: Flood) -> int:
+        count = sum(len(pids) for _, pids in flood) if self._fold.absorb(flood) else 0
+        self.messages += count
+        return count
+
     def alerts(self) -> list[Alert]:
         if self._fold:
             self._flush()
@@ -115,6 +120,8 @@ class Review:
     all_boots: bool = False
     earlier_faults: int = 0
     """Fault messages that were left out because their host has booted since."""
+    absorbed: int = 0
+    """Fault messages that came in floods, and not as sightings."""
     _now_ns: int = field(default_factory=time.time_ns)
     _present: dict[str, _Boot] = field(default_factory=dict)
     _boots: int = 0
@@ -132,6 +139,12 @@ class Review:
                 self._closed += ended.alerts()
             else:
                 self.earlier_faults += ended.messages
+
+    def absorb(self, unnamed: str, host: str | None, flood: Flood) -> bool:
+        """Take a flood if it only adds to counts. `unnamed` stands in where it has no host."""
+        count = self._boot(host or unnamed).absorb(flood)
+        self.absorbed += count
+        return count > 0
 
     def finish(self) -> list[Alert]:
         """The alerts, by host."""

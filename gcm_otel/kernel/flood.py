@@ -1,0 +1,48 @@
+"""Counts a block of like Xids with one search, which is far quicker than parsing each line.
+
+It takes only the plainest form, behind a prefix that has been trusted. A block with any other
+message of interest is left to the parser.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+
+from gcm_otel.events import KernelFault
+from gcm_otel.kernel.messages import CAUSE, DECIDED_BY_DETAIL, recognise
+
+Flood = list[tuple[KernelFault, list[int | None]]]
+"""Faults that differ in more than their process and wording, each with the pid of every line."""
+
+_XID = (
+    rb"(NVRM: Xid \(PCI:[0-9a-f:]+\): \d{1,9}), pid=(?:(\d{1,10})|'<unknown>'), "
+    rb"(?:name=[^,\n]*, |(?!name=))[A-Za-z].*"
+)
+# An escape, a colour or a cause can change what a line means.
+_NOT_PLAIN = (b"\\", b"#", b"\x1b", CAUSE.encode())
+
+
+def flood_in(lines: bytes, prefix: bytes, literals: Sequence[bytes]) -> Flood | None:
+    """`prefix` is a pattern. `None` if a line that holds one of the literals must be parsed."""
+    if any(mark in lines for mark in _NOT_PLAIN):
+        return None
+    parts = _pattern(prefix).split(b"\n" + lines)
+    others = b"\n".join(parts[::3])
+    if any(literal in others for literal in literals):
+        return None
+    pids: defaultdict[bytes, list[int | None]] = defaultdict(list)
+    for head, pid in zip(parts[1::3], parts[2::3], strict=True):
+        pids[head].append(pid and int(pid))
+    flood = []
+    for head, own in pids.items():
+        fault, _ = recognise(f"{head.decode()}, text") or (None, None)
+        if not isinstance(fault, KernelFault) or fault.code in DECIDED_BY_DETAIL:
+            return None
+        flood.append((fault, own))
+    return flood
+
+
+@lru_cache(maxsize=64)
+def _pattern(prefix: bytes) -> re.Pattern[bytes]:
+    return re.compile(b"\n" + prefix + _XID)
