@@ -1,14 +1,19 @@
 """`gcm-otel scan` against grep, each as a whole process, and its memory as the log grows."""
 
 import random
+import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.agent_rig import serving
 from benchmarks.harness import Row
+from tests.support.backends import SERVERS
 
+GCM = SERVERS / "gcm/bin/health_checks"
 LINES = 1_000_000
 ROUNDS = 5
 GREP_LITERALS = (
@@ -86,17 +91,36 @@ def measure() -> Iterator[Row]:
             "at most 5x",
             ours <= 5 * baseline,
         )
-        for work, lines, xid_every in (
-            ("Peak memory, 4M lines", 4 * LINES, 100),
-            ("Peak memory, 1M Xids", LINES, 1),
-        ):
-            write_log(log, lines, xid_every)
-            seconds, peak = run(scan, 2)
-            yield Row(
-                work,
-                f"{peak:.0f} MiB (in {seconds:.1f} s)",
-                f"1M lines {memory:.0f} MiB",
-                f"{peak / memory:.2f}x",
-                "at most 1.2x",
-                peak <= 1.2 * memory,
-            )
+        block = log.read_bytes()
+        with log.open("ab") as longer:
+            for _ in range(9):
+                longer.write(block)
+        seconds, peak = min(run(scan, 2) for _ in range(2))
+        figures = f"{seconds:.1f} s", f"1M lines {ours:.2f} s", f"{seconds / ours:.1f}x"
+        yield Row("Scan 10M lines", *figures, "linear", seconds <= 11 * ours)
+        figures = f"{peak:.0f} MiB", f"1M lines {memory:.0f} MiB", f"{peak / memory:.2f}x"
+        yield Row("Peak memory, 10M lines", *figures, "flat", peak <= 1.05 * memory)
+
+        write_log(log, LINES, xid_every=1)
+        yield _against_gcm(scan, log)
+
+
+def _against_gcm(scan: list[str], log: Path) -> Row:
+    """Its check reads our log through a `dmesg` of our own."""
+    work, target = "Scan 1M lines, all Xids", "2x faster"
+    ours, memory = min(run(scan, 2) for _ in range(2))
+    took = f"{ours:.2f} s, {memory:.0f} MiB"
+    if not GCM.exists():
+        return Row(work, took, "Meta's GCM: not installed", "", target, False)
+    (tools := log.with_name("bin")).mkdir()
+    (tools / "dmesg").write_text(f"#!/bin/sh\nexec cat {shlex.quote(str(log))}\n")
+    (tools / "dmesg").chmod(0o755)
+    for tool in ("cat", "grep"):
+        (tools / tool).symlink_to(shutil.which(tool) or f"/bin/{tool}")
+    with serving() as sink:
+        check = ["env", "-i", f"PATH={tools}", str(GCM), "check-syslogs", "xid", "bench", "prolog"]
+        check += ["--log-folder", str(log.parent), "--sink", "otel"]
+        check += ["-o", f"otel_endpoint={sink.url}", "-o", "otel_timeout=5"]
+        theirs, peak = min(run(check, 2) for _ in range(2))
+    baseline = f"the Xid check of Meta's GCM {theirs:.2f} s, {peak:.0f} MiB"
+    return Row(work, took, baseline, f"{theirs / ours:.1f}x faster", target, theirs >= 2 * ours)
