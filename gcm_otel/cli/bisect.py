@@ -33,6 +33,7 @@ from gcm_otel.text import unknown
 
 CLEAR_SECONDS = 180.0
 """How long `clear` waits for a session's own process to stop."""
+_Reach = Callable[[], Uplink | None]
 _LIVE = ("preparing", "running")
 _FIXED_AT_THE_START = frozenset(
     {"nodes", "job", "launcher", "mode", "strategy", "repeats", "min_group", "slow_by", "timeout"}
@@ -47,19 +48,21 @@ _repair_option = click.option(
 
 
 def _with_uplink(function: Callable[..., int]) -> Callable[..., int]:
-    """Like `remote`, but passes an `uplink`, which is None unless an actuator is named."""
+    """Like `remote`, but passes `reach`, which gives None unless an actuator is named."""
 
     @functools.wraps(function)
     def run(cluster: str | None, **given: Any) -> int:
         names = ("endpoint", "token", "token_file", "ca_file", "config")
         named = {name: given.pop(name) for name in names}
         wishes = (cluster, given.get("request_repair"), os.environ.get("GCM_OTEL_ENDPOINT"))
-        if not any((*named.values(), *wishes)):
-            return function(None, **given)
-        if function.__name__ == "show" and not given["request_repair"]:
-            return function(None, **given)
-        client = connect(**named)
-        return function(Uplink(client, cluster or client.cluster()), **given)
+
+        def reach() -> Uplink | None:
+            if not any((*named.values(), *wishes)):
+                return None
+            client = connect(**named)
+            return Uplink(client, cluster or client.cluster())
+
+        return function(reach, **given)
 
     for option in reversed([format_option, cluster_option, *_CONNECTION]):
         option(run)
@@ -114,7 +117,7 @@ def command() -> None:
 @click.argument("words", metavar="[-- COMMAND...]", nargs=-1)
 @_with_uplink
 def start(
-    uplink: Uplink | None,
+    reach: _Reach,
     resume: str | None,
     yes: bool,
     request_repair: str | None,
@@ -135,6 +138,7 @@ def start(
             folder = Folder.named(resume)
             stack.enter_context(folder.owned())
             session = folder.load()
+        uplink = reach()
         if session.finding is None:
             asyncio.run(_carry_out(Run(session, uplink), folder, yes))
     status = _report(session, output, uplink, request_repair)
@@ -243,7 +247,7 @@ def _report(session: Session, output: str, uplink: Uplink | None, action: str | 
 @_repair_option
 @_with_uplink
 def show(
-    uplink: Uplink | None,
+    reach: _Reach,
     name: str | None,
     log: str | None,
     request_repair: str | None,
@@ -268,7 +272,7 @@ def show(
     folder = Folder.named(name)
     session = folder.look()
     if log is None:
-        return _report(session, output, uplink, request_repair)
+        return _report(session, output, reach() if request_repair else None, request_repair)
     tasks = {t.name.removeprefix(f"{name}-"): t for step in session.rounds for t in step.subtasks}
     if (task := tasks.get(log.lower().removeprefix(f"{name}-"))) is None:
         raise InputError(unknown("subtask", log, tasks))
@@ -297,7 +301,7 @@ def _readable_sessions() -> tuple[list[Session], int]:
 @command.command()
 @click.argument("name", metavar="[ID]", required=False)
 @_with_uplink
-def clear(uplink: Uplink | None, name: str | None, output: str) -> int:
+def clear(reach: _Reach, name: str | None, output: str) -> int:
     """Stop a session's subtasks and release its nodes. Its results and logs stay.
 
     Without ID: the sessions whose process has gone, or else the only one that is running.
@@ -311,6 +315,11 @@ def clear(uplink: Uplink | None, name: str | None, output: str) -> int:
             raise InputError(f"several sessions are running, so name one: {', '.join(live)}")
         if not (names := names or live):
             say("No session holds anything.", err=True)
+    uplink = None
+    try:
+        uplink = reach()
+    except InputError as error:
+        say(f"gcm-otel: going on without the actuator, whose lock will expire: {error}", err=True)
     for folder in map(Folder.named, names):
         folder.load()
         if folder.in_use():

@@ -32,7 +32,7 @@ class CommandLauncher:
         options = document_of(session.workload.options, "--set")
         self._settings = options.decode(CommandLauncherSettings)
         self._claims = Claims(root() / "claims", session.id)
-        self._folder = session.workload.original.setdefault("folder", os.getcwd())
+        self._folder = session.workload.original.setdefault("folder", str(Path.cwd()))
         self._children: dict[str, subprocess.Popen[bytes]] = {}
         self._refusals: dict[str, str] = {}
 
@@ -52,22 +52,8 @@ class CommandLauncher:
         if subtask.name in self._children:
             return
         await self._end(subtask)  # Only its parent could have learnt how an earlier run ended.
-        variables = {
-            "GCM_BISECT_NODES": ",".join(subtask.nodes),
-            "GCM_BISECT_SESSION": self._session.id,
-            "GCM_BISECT_SUBTASK": subtask.name,
-        }
         try:
-            with log.open("wb") as output:
-                child = subprocess.Popen(
-                    self._session.workload.command,
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    cwd=self._folder,
-                    env={**os.environ, **variables},
-                    start_new_session=True,
-                )
+            child = self._spawn(subtask, log)
         except (OSError, ValueError) as error:
             self._refusals[subtask.name] = f"cannot run {explain(error)}"
             return
@@ -75,6 +61,24 @@ class CommandLauncher:
         subtask.handle = str(child.pid)
         self._session.locks[subtask.name] = _birth(child.pid)
         self._store()
+
+    def _spawn(self, subtask: Subtask, log: Path) -> subprocess.Popen[bytes]:
+        """Not through asyncio, which would wait for each child in a thread of its own."""
+        variables = {
+            "GCM_BISECT_NODES": ",".join(subtask.nodes),
+            "GCM_BISECT_SESSION": self._session.id,
+            "GCM_BISECT_SUBTASK": subtask.name,
+        }
+        with log.open("wb") as output:
+            return subprocess.Popen(
+                self._session.workload.command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                cwd=self._folder,
+                env={**os.environ, **variables},
+                start_new_session=True,
+            )
 
     async def poll(self, subtask: Subtask, log: Path) -> tuple[Status, str]:
         if (child := self._children.get(subtask.name)) is None:
@@ -99,16 +103,7 @@ class CommandLauncher:
             return
         group, child = int(subtask.handle), self._children.get(subtask.name)
         if child or self._is_still(subtask, group):
-            for number, patience in ((signal.SIGTERM, self._settings.grace), (signal.SIGKILL, 2)):
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(group, number)
-                    deadline = time.monotonic() + patience
-                    while _members(group) and time.monotonic() < deadline:
-                        await asyncio.sleep(0.05)
-                if not _members(group):
-                    break
-        if child:
-            child.poll()
+            await _end_group(group, child, self._settings.grace)
         self._children.pop(subtask.name, None)
         self._session.locks.pop(subtask.name, None)
 
@@ -118,6 +113,20 @@ class CommandLauncher:
             return bool(birth == self._session.locks[subtask.name])
         mark = f"GCM_BISECT_SUBTASK={subtask.name}".encode()
         return any(mark in _proc(f"{pid}/environ").split(b"\0") for pid in _members(group))
+
+
+async def _end_group(group: int, leader: subprocess.Popen[bytes] | None, grace: float) -> None:
+    # One that is stuck in the kernel outlasts even SIGKILL, and is not waited for.
+    for number, patience in ((signal.SIGTERM, grace), (signal.SIGKILL, 2)):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)
+        deadline = time.monotonic() + patience
+        while (leader and leader.poll() is None) or _members(group):
+            if time.monotonic() > deadline:
+                break
+            await asyncio.sleep(0.05)
+        else:
+            return
 
 
 def _proc(name: str) -> bytes:
@@ -133,12 +142,9 @@ def _stat(pid: int | str) -> list[bytes]:
 
 
 def _birth(pid: int) -> str:
-    fields = _stat(pid)
-    return (
-        b" ".join([*_proc("sys/kernel/random/boot_id").split(), fields[19]]).decode()
-        if fields
-        else ""
-    )
+    """The boot and the tick in which it started, or nothing if there is no such process."""
+    fields, boot = _stat(pid), _proc("sys/kernel/random/boot_id").strip()
+    return (boot + b" " + fields[19]).decode() if fields else ""
 
 
 def _members(group: int) -> list[str]:
@@ -147,7 +153,7 @@ def _members(group: int) -> list[str]:
         os.killpg(group, 0)
     except (ProcessLookupError, PermissionError):
         return []
-    stats = ((pid, _stat(pid)) for pid in os.listdir("/proc") if pid.isdecimal())
+    stats = ((entry.name, _stat(entry.name)) for entry in Path("/proc").glob("[0-9]*"))
     return [
         pid for pid, fields in stats if fields and fields[0] != b"Z" and int(fields[2]) == group
     ]
