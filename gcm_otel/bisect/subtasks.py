@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import TypeVar
 
 from gcm_otel.config import Duration
 from gcm_otel.errors import ComponentError, InputError
@@ -11,6 +12,8 @@ from gcm_otel.errors import ComponentError, InputError
 from .figures import read_log
 from .launchers import Launcher
 from .model import Status, Subtask
+
+T = TypeVar("T")
 
 START_SECONDS = 3600.0
 """A backstop, unless the timeout is longer. Launchers give up sooner, and can say why."""
@@ -37,7 +40,8 @@ async def run_subtask(
         changed()
         status, detail = await _follow(launcher, subtask, log, timeout, changed)
     ended_at = time.time()
-    await launcher.stop(subtask, log)  # Also one that has ended may have left ranks behind.
+    # Even one that has ended may have left ranks behind.
+    await _patiently(lambda: launcher.stop(subtask, log))
     reading = await asyncio.to_thread(read_log, log)
     if status is Status.PASSED and reading.wrong:
         status, detail = Status.FAILED, f"nccl-tests found {reading.wrong} wrong values"
@@ -46,19 +50,24 @@ async def run_subtask(
     changed()
 
 
+async def _patiently(call: Callable[[], Awaitable[T]]) -> T:
+    deadline = time.monotonic() + OUTAGE_SECONDS
+    while True:
+        try:
+            return await call()
+        except ComponentError:
+            if time.monotonic() > deadline:
+                raise
+            await asyncio.sleep(1)
+
+
 async def _follow(
     launcher: Launcher, subtask: Subtask, log: Path, timeout: float, changed: Callable[[], None]
 ) -> tuple[Status, str]:
-    since = answered = time.monotonic()
+    since = time.monotonic()
     pause = 0.01
     while True:
-        try:
-            status, detail = await launcher.poll(subtask, log)
-        except ComponentError:
-            if time.monotonic() - answered > OUTAGE_SECONDS:
-                raise
-            await asyncio.sleep(1)
-            continue
+        status, detail = await _patiently(lambda: launcher.poll(subtask, log))
         answered = time.monotonic()
         if status.has_ended:
             return status, detail
