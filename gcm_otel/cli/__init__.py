@@ -30,6 +30,7 @@ COMMANDS = (
     "actuator",
     "components",
     "demo",
+    "doctor",
     "run",
     "scan",
     "status",

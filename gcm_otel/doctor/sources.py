@@ -1,0 +1,75 @@
+"""Reads each source once, through the agent's own receivers and processors."""
+
+import asyncio
+import contextlib
+import dataclasses
+
+from msgspec.structs import replace
+
+from gcm_otel.config.agent import AgentConfig
+from gcm_otel.doctor.model import Finding, Result
+from gcm_otel.health import ComponentReport, Condition
+from gcm_otel.runtime.agent import Agent
+from gcm_otel.runtime.state import StateStore
+
+DEADLINE = 90.0
+"""Longer than NVML may take to start."""
+
+REMEDIES = {
+    "nvml": "See that nvidia-smi works as this user. In a container, give it /dev/nvidia* and "
+    "the driver's libraries, or set `library`.",
+    "kmsg": "Run as root or with CAP_SYSLOG. In a container, give it the host's /dev/kmsg. Or set "
+    "`path` to a file that holds the kernel's log.",
+    "dcgm": "Install DCGM with its Python bindings and start its host engine.",
+    "infiniband": "Load the adapters' driver, so that /sys/class/infiniband lists their ports. In "
+    "a container, mount the host's /sys under the root.",
+    "npd": "Start Node Problem Detector on this node, or correct its address. A pod needs "
+    "hostNetwork to reach it.",
+    "kubernetes": "Set `api.kubeconfig`, or run in a pod whose account may get nodes. "
+    "`service.node` must be the node's name in Kubernetes.",
+    "slurm": "See that sinfo and squeue are on the PATH and work as this user.",
+    "host": "Correct `mounts` and `hosts`. Mounts are looked for under the root.",
+    "jobs": "Run as root, with the host's /proc and, on Kubernetes, /var/lib/kubelet under the "
+    "root.",
+    "vms": "Run as a user who may read libvirt's state, or set `mapping_file`.",
+}
+_OTHERWISE = "Check its settings. `gcm-otel -v doctor` logs more."
+
+
+async def examine_sources(config: AgentConfig) -> list[Finding]:
+    """With no exporter and no state file, nothing that is found here leaves the process."""
+    pipelines = {name: replace(p, exporters=[]) for name, p in config.service.pipelines.items()}
+    mute = dataclasses.replace(config, service=replace(config.service, pipelines=pipelines))
+    agent = Agent(mute, StateStore())
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(DEADLINE):
+                await agent.once()
+        reports = [part.status.report() for part in agent.pipelines.components]
+    finally:
+        await agent.stop()
+    receivers = agent.pipelines.receivers.values()
+    optional = {receiver.status.label for receiver in receivers if receiver.config.optional}
+    findings = [_judge(report, report.component in optional) for report in reports]
+    sources = [finding for finding in findings if finding.check.startswith("receiver:")]
+    if all(finding.result is Result.ABSENT for finding in sources):
+        remedy = "Mend a source that is absent, or check `service.root`."
+        findings.append(Finding("pipelines", Result.GAP, "no source was found", remedy))
+    if not any(agent.pipelines.board.has_posted(report.component) for report in reports):
+        remedy = "Add `classify` to a pipeline's processors."
+        findings.append(Finding("pipelines", Result.GAP, "nothing judges the signals", remedy))
+    return findings
+
+
+def _judge(report: ComponentReport, optional: bool) -> Finding:
+    if report.condition is Condition.OK:
+        return Finding(report.component, Result.OK)
+    role, _, name = report.component.partition(":")
+    remedy = REMEDIES.get(name.partition("@")[0].partition("/")[0], _OTHERWISE)
+    if report.condition is Condition.STARTING:
+        return Finding(report.component, Result.GAP, f"not read within {DEADLINE:g}s", remedy)
+    if report.condition is Condition.ABSENT and optional:
+        return Finding(report.component, Result.ABSENT, report.message, remedy)
+    if report.condition is Condition.ABSENT and role == "receiver":
+        remedy += " If this node has none, set `optional: true`."
+    return Finding(report.component, Result.GAP, report.message, remedy)
