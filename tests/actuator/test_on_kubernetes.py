@@ -1,4 +1,4 @@
-"""Repairs on a real API server, with the rights of rbac.yaml alone. The tests play the kubelet."""
+"""Repairs on a real API server, with the Helm chart's rights alone. Tests play the kubelet."""
 
 import contextlib
 import json
@@ -14,8 +14,9 @@ from gcm_otel.schedulers.base import Cordon, SchedulerRefused
 from gcm_otel.schedulers.kubernetes import inventory, reboot
 from gcm_otel.schedulers.kubernetes.scheduler import KubernetesScheduler
 from gcm_otel.schedulers.kubernetes.settings import KubernetesConfig, RebootPod
+from tests.deploy import chart
 from tests.support.actuator import actuator_config, actuator_process
-from tests.support.harness import GCM_OTEL, REPOSITORY, process, wait_for
+from tests.support.harness import GCM_OTEL, process, wait_for
 from tests.support.kubernetes import GPU, kubernetes_cluster
 from tests.test_end_to_end import agent_config, boot, log_xid
 
@@ -27,7 +28,7 @@ REASON = "gcm-otel: r-1 reboot for a test"
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     with kubernetes_cluster(tmp_path_factory.mktemp("kube"), disruption_controller=True) as cluster:
-        cluster.apply(REPOSITORY / "configs/kubernetes/rbac.yaml")
+        chart.install(cluster, "actuator.rebootByPod=true")
         cluster.account = cluster.service_account("gcm-otel-actuator", "gcm-otel")
         yield cluster
 

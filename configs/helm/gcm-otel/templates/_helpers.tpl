@@ -1,0 +1,69 @@
+{{- define "gcm-otel.image" -}}
+{{- $repository := required "set image.repository: no image is published, so build the Dockerfile" .Values.image.repository -}}
+image: {{ printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion | toString) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "gcm-otel.tokens" -}}
+{{ .Values.tokens.existingSecret | default (printf "%s-tokens" .Release.Name) }}
+{{- end }}
+
+{{/* Takes the top context and the component, as a list. */}}
+{{- define "gcm-otel.labels" -}}
+app.kubernetes.io/name: gcm-otel
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{- define "gcm-otel.agentBase" -}}
+receivers: {}
+processors: {jobs: {}, stragglers: {}, xid: {}, classify: {}}
+exporters:
+  prometheus:
+    listen: "[${env:NODE_IP}]:{{ .Values.agent.metricsPort }}"
+  actuator:
+    endpoint: http://{{ .Release.Name }}-actuator.{{ .Release.Namespace }}.svc:9470
+    token_file: /etc/gcm-otel/tokens/agent
+service:
+  cluster: {{ .Values.cluster | quote }}
+  node: ${env:NODE_NAME}
+  root: /host
+  state_dir: /var/lib/gcm-otel
+{{- end }}
+
+{{- define "gcm-otel.agentConfig" -}}
+{{- $config := mustMergeOverwrite (include "gcm-otel.agentBase" . | fromYaml) (deepCopy .Values.agent.config) -}}
+{{- if not $config.service.pipelines -}}
+{{- $health := dict "receivers" (keys $config.receivers | sortAlpha) "exporters" (keys $config.exporters | sortAlpha) -}}
+{{- $_ := set $health "processors" (list "jobs" "stragglers" "xid" "classify") -}}
+{{- $_ := set $config.service "pipelines" (dict "health" $health) -}}
+{{- end -}}
+{{ toYaml $config }}
+{{- end }}
+
+{{- define "gcm-otel.clusterBase" -}}
+scheduler:
+  type: kubernetes
+  node_selector: {{ .Values.nodeSelector | default dict | toJson }}
+  reboot: {namespace: {{ .Release.Namespace | quote }}}
+{{- if .Values.actuator.rebootByPod }}
+actions:
+  reboot: {type: scheduler}
+{{- end }}
+policy: {mode: {{ .Values.actuator.mode }}}
+{{- end }}
+
+{{- define "gcm-otel.actuatorBase" -}}
+listen: 0.0.0.0:9470
+database: {{ if .Values.actuator.database.existingSecret }}${env:DATABASE_URL}{{ else }}sqlite:////var/lib/gcm-otel/actuator.db{{ end }}
+tokens:
+{{- range list "agent" "operator" "viewer" }}
+  - {name: {{ . }}, role: {{ . }}, token_file: /etc/gcm-otel/tokens/{{ . }}}
+{{- end }}
+{{- end }}
+
+{{- define "gcm-otel.actuatorConfig" -}}
+{{- $cluster := mustMergeOverwrite (include "gcm-otel.clusterBase" . | fromYaml) (deepCopy .Values.actuator.cluster) -}}
+{{- $config := set (include "gcm-otel.actuatorBase" . | fromYaml) "clusters" (dict .Values.cluster $cluster) -}}
+{{ mustMergeOverwrite $config (deepCopy .Values.actuator.config) | toYaml }}
+{{- end }}

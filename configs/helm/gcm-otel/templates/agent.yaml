@@ -1,0 +1,76 @@
+{{- $name := printf "%s-agent" .Release.Name }}
+{{- $labels := include "gcm-otel.labels" (list . "agent") }}
+{{- $config := include "gcm-otel.agentConfig" . }}
+{{- $agent := .Values.agent }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: {{ $name }}
+data:
+  agent.yaml: | {{- $config | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $name }}
+  labels: {{- $labels | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- $labels | nindent 6 }}
+  updateStrategy:
+    rollingUpdate: {maxUnavailable: 10%}
+  template:
+    metadata:
+      labels: {{- $labels | nindent 8 }}
+      annotations: {{ merge (dict "checksum/config" (sha256sum $config)) $agent.podAnnotations | toJson }}
+    spec:
+      serviceAccountName: {{ $name }}
+      hostPID: true             # NVML names processes by the host's ids.
+      hostNetwork: true         # Node Problem Detector listens on the node's loopback.
+      dnsPolicy: ClusterFirstWithHostNet
+      nodeSelector: {{ .Values.nodeSelector | toJson }}
+      tolerations: {{ $agent.tolerations | toJson }}
+      priorityClassName: {{ $agent.priorityClassName | quote }}
+      {{- with $agent.runtimeClassName }}
+      runtimeClassName: {{ . | quote }}
+      {{- end }}
+      imagePullSecrets: {{ .Values.image.pullSecrets | toJson }}
+      containers:
+        - name: agent
+          {{- include "gcm-otel.image" . | nindent 10 }}
+          args: [run, -c, /etc/gcm-otel/config/agent.yaml]
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: NODE_IP, valueFrom: {fieldRef: {fieldPath: status.hostIP}}}
+            # NVIDIA's runtime then adds NVML. The pod requests no GPU, so jobs keep them all.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- range $agent.env }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            - {name: metrics, containerPort: {{ $agent.metricsPort }}}
+          # These ask whether the loop answers, never whether the node is healthy.
+          startupProbe: {httpGet: {path: /, port: metrics}, periodSeconds: 5, failureThreshold: 60}
+          readinessProbe: {httpGet: {path: /, port: metrics}, periodSeconds: 30, timeoutSeconds: 10}
+          livenessProbe: {httpGet: {path: /, port: metrics}, periodSeconds: 30, timeoutSeconds: 10}
+          resources: {{ $agent.resources | toJson }}
+          securityContext:
+            privileged: true    # Only a privileged container may open the host's /dev/kmsg.
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - {name: config, mountPath: /etc/gcm-otel/config, readOnly: true}
+            - {name: tokens, mountPath: /etc/gcm-otel/tokens, readOnly: true}
+            - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
+            - {name: state, mountPath: /var/lib/gcm-otel}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - {name: config, configMap: {name: {{ $name }}}}
+        - name: tokens
+          secret:
+            secretName: {{ include "gcm-otel.tokens" . }}
+            items: [{key: agent, path: agent}]
+        - {name: host, hostPath: {path: /, type: Directory}}
+        - {name: state, hostPath: {path: {{ $agent.stateDir | quote }}, type: DirectoryOrCreate}}
+        - {name: tmp, emptyDir: {}}

@@ -1,0 +1,52 @@
+image:
+  repository: ""                # Required: build the Dockerfile and push it to your registry.
+  tag: ""                       # Default: the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+cluster: default                # The cluster's name in alerts, metrics and repairs.
+nodeSelector:                   # The nodes that get an agent, and that the actuator may repair.
+  nvidia.com/gpu.present: "true"
+
+tokens:
+  # A Secret with the keys agent, operator and viewer. Default: one is generated and kept.
+  existingSecret: ""
+
+agent:
+  # Merged over the chart's config. Each receiver and exporter here joins the pipeline.
+  config:
+    receivers:
+      nvml: {}
+      kmsg: {}
+      infiniband: {optional: true}
+      npd: {optional: true}
+      kubernetes: {}
+  metricsPort: 9469             # On the node's own address.
+  stateDir: /var/lib/gcm-otel   # On the node, so that cursors and alerts outlive the pod.
+  runtimeClassName: ""          # `nvidia`, where NVIDIA's runtime is not the default.
+  priorityClassName: system-node-critical
+  tolerations: [{operator: Exists}]
+  env: []
+  podAnnotations: {}
+  resources:
+    requests: {cpu: 20m, memory: 128Mi}
+    limits: {memory: 512Mi}
+
+actuator:
+  mode: shadow                  # Touches nothing. Go on to `approve`, and then to `automatic`.
+  rebootByPod: false            # Lets it make privileged pods, which amounts to root on every node.
+  cluster: {}                   # Merged over this cluster's entry: `policy`, `actions`, `validate`.
+  config: {}                    # Merged over the whole config: `webhooks`, `telemetry`.
+  replicas: 1                   # More need PostgreSQL.
+  database:
+    existingSecret: ""          # A Secret whose key `url` is postgresql://... Default: SQLite.
+    size: 10Gi                  # Of SQLite's volume.
+    storageClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
+  env: []
+  podAnnotations: {}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 1Gi}

@@ -1,0 +1,28 @@
+"""The Helm chart, and the real helm."""
+
+import os
+import subprocess
+
+from tests.support.backends import SERVERS, program
+from tests.support.harness import REPOSITORY
+
+CHART = REPOSITORY / "configs/helm/gcm-otel"
+NAME = "gcm-otel"
+
+
+def helm(*arguments, kubeconfig=os.devnull):
+    command = [program("helm", SERVERS / "kube/bin"), *map(str, arguments), f"--namespace={NAME}"]
+    env = {"KUBECONFIG": str(kubeconfig), "HOME": "/nonexistent"}
+    return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+
+
+def settings(*values):
+    return [f"--set={value}" for value in ("image.repository=registry.example/gcm-otel", *values)]
+
+
+def install(cluster, *values, verb="install"):
+    done = helm(
+        verb, NAME, CHART, "--create-namespace", *settings(*values), kubeconfig=cluster.kubeconfig
+    )
+    assert done.returncode == 0, done.stderr
+    return done
