@@ -1,0 +1,115 @@
+"""Simulated agents that call a real actuator over loopback, and the databases to run it on."""
+
+import asyncio
+import gzip
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from gcm_otel import __version__
+from gcm_otel.checks import hook_note
+from gcm_otel.events import REPLY_TYPE, Action, Alert, GpuFacts, Health, Heartbeat, RepairRequest
+from gcm_otel.node import NodeIdentity
+from gcm_otel.otlp.logs import encode_logs
+from gcm_otel.signals import Payload
+from tests.support.actuator import token
+from tests.support.postgres import shared_postgres
+
+CLUSTER = "research"
+_NOTES = {hook_note.TOPIC: msgspec.to_builtins(hook_note.HookNote())}
+_HEADERS = (
+    f"POST /v1/logs HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {token('agent')}\r\n"
+    f"Accept: {REPLY_TYPE}\r\nContent-Type: application/x-protobuf\r\nContent-Encoding: gzip\r\n"
+)
+
+
+def databases(folder: Path) -> Iterator[tuple[str, str | None]]:
+    """A new one of each kind, by name. Its URL is None if it is not installed."""
+    yield "SQLite", f"sqlite:///{folder}/actuator.db"
+    try:
+        url = shared_postgres().new_database()
+    except (pytest.skip.Exception, pytest.fail.Exception):
+        url = None
+    yield "PostgreSQL", url
+
+
+def scheduler(size: int) -> dict[str, str]:
+    return {"type": "none", "nodes": f"n[00000-{size - 1:05}]"}
+
+
+class Agent:
+    """Makes the requests of one node's agent."""
+
+    def __init__(self, number: int) -> None:
+        self.node = f"n{number:05}"
+        self.boot_id, self.machine = f"boot-of-{self.node}", f"machine-of-{self.node}"
+        self.alerts: list[str] = []
+        self.sent_ns = 0
+
+    def heartbeat(self, *others: Payload, gpus: list[GpuFacts] | None = None) -> bytes:
+        beat = Heartbeat(
+            node=self.node,
+            boot_id=self.boot_id,
+            hardware_id=self.machine,
+            health=Health.REPAIR_NEEDED if self.alerts else Health.HEALTHY,
+            alerts=self.alerts,
+            requests=[] if others else self.alerts,
+            version=__version__,
+            notes=_NOTES,
+            gpus=gpus,
+        )
+        self.sent_ns = time.time_ns()
+        events = [payload.event(self.node, self.sent_ns) for payload in (beat, *others)]
+        resource = NodeIdentity(self.node, CLUSTER, self.machine).resource()
+        body = gzip.compress(encode_logs(resource, events), 1)
+        return f"{_HEADERS}Content-Length: {len(body)}\r\n\r\n".encode() + body
+
+    def failure(self) -> bytes:
+        """Three events: a heartbeat that tells of eight GPUs, an alert and its request."""
+        alert_id, now = f"alert-of-{self.node}", time.time_ns()
+        self.alerts = [alert_id]
+        gpus = [
+            GpuFacts(pci=f"0000:1{n}:00.0", uuid=f"GPU-{self.node}-{n}", model="H100", state="ok")
+            for n in range(8)
+        ]
+        message = "NVRM: Xid (PCI:0000:10:00): 79, pid=7, name=python3, GPU has fallen off the bus."
+        both = {
+            "alert": "GpuXid",
+            "node": self.node,
+            "pci": gpus[0].pci,
+            "xid": 79,
+            "action": Action.REBOOT,
+            "summary": "A GPU reported an Xid",
+            "description": message,
+            "evidence": {"xids": [{"code": 79, "message": message, "time_ns": now}]},
+            "boot_id": self.boot_id,
+        }
+        times = {"opened_ns": now, "updated_ns": now}
+        alert = Alert(
+            id=alert_id, class_="actionable", degraded=True, route="repair", **times, **both
+        )
+        request = RepairRequest(request_id=f"{alert_id}:reboot", alert_id=alert_id, **both)
+        return self.heartbeat(alert, request, gpus=gpus)
+
+    def reboot(self) -> bytes:
+        self.boot_id, self.alerts = f"next-{self.boot_id}", []
+        return self.heartbeat()
+
+
+async def post(port: int, requests: Iterator[bytes]) -> None:
+    """Send them in turn over one connection. It is bare, to leave the cores to the server."""
+    async with asyncio.timeout(60):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        try:
+            for request in requests:
+                writer.write(request)
+                head = await reader.readuntil(b"\r\n\r\n")
+                length = int(head.partition(b"Content-Length: ")[2].partition(b"\r")[0])
+                reply = await reader.readexactly(length)
+                if not reply.startswith(b'{"rejected":0,'):
+                    raise RuntimeError(f"the actuator refused a report: {reply!r}")
+        finally:
+            writer.close()
