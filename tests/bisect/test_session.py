@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from gcm_otel.bisect.launchers.claims import Claims
+from tests.support.actuator import actuator_config, actuator_process
 from tests.support.harness import GCM_OTEL, gcm_otel, json_lines, wait_for
 
 N6_FAILS = 'echo "on $GCM_BISECT_NODES"; case $GCM_BISECT_NODES in *n6*) exit 1;; esac'
@@ -198,3 +199,17 @@ def test_a_file_that_cannot_be_read_is_named_and_kept(state, text, cause):
         assert str(file) in done.stderr
         assert cause in done.stderr
     assert file.read_text() == text
+
+
+def test_an_actuator_gets_the_tree_and_one_repair_and_cannot_hold_up_clear(tmp_path):
+    named = ["-c", tmp_path / "actuator.yaml"]
+    with actuator_process(tmp_path, actuator_config(tmp_path)) as api:
+        asking = [*named, "--request-repair", "reboot"]
+        result = bisect(*words(N6_FAILS.replace("n6", "n002"), *asking, nodes="n[001-004]"))
+        again = bisect("bisect", "show", result["id"], "--format", "json", *asking)
+        (repair,) = api.repairs()
+        assert (repair["node"], [repair["id"]]) == ("n002", result["repairs"])
+        assert again["repairs"] == result["repairs"]
+        published = api.get(f"/v1/bisect-sessions/{result['id']}")["session"]
+        assert (published["state"], published["rounds"]) == ("concluded", result["rounds"])
+    assert gcm_otel("bisect", "clear", result["id"], *named).returncode == 0
