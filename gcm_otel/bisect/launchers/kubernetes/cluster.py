@@ -1,0 +1,81 @@
+"""The calls that a bisection makes."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
+
+from lightkube.core.resource import api_info
+from lightkube.resources import core_v1
+from lightkube.types import CascadeType
+
+from gcm_otel.errors import InputError
+from gcm_otel.schedulers.kubernetes import KubernetesApi, KubernetesError
+from gcm_otel.schedulers.kubernetes.inventory import PAGE
+
+from .objects import MAIN, Job, Pod
+
+T = TypeVar("T")
+R = TypeVar("R")
+_AT_ONCE = 16
+_LOG_LINES = 5000
+
+
+async def each(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+    """A few at a time. A failure is raised once all have ended, so none outruns a clean-up."""
+    room = asyncio.Semaphore(_AT_ONCE)
+
+    async def one(item: T) -> R:
+        async with room:
+            return await work(item)
+
+    tasks = [asyncio.create_task(one(item)) for item in items]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]
+
+
+class Cluster(KubernetesApi):
+    async def find(self, kind: type[T], namespace: str, **selectors: Any) -> list[T]:
+        listed: Any = kind
+        async with self.call(f"list {api_info(listed).plural}") as client:
+            pages = client.list(listed, namespace=namespace, chunk_size=PAGE, **selectors)
+            return [found async for found in pages]
+
+    async def get(self, kind: type[T], name: str, namespace: str) -> T | None:
+        found = await self.find(kind, namespace, fields={"metadata.name": name})
+        return found[0] if found else None
+
+    async def job(self, name: str, namespace: str) -> Job | None:
+        try:
+            return await self.get(Job, name, namespace)
+        except KubernetesError as error:
+            if error.code == 404:
+                raise InputError(
+                    "the cluster has no PyTorchJob resource (kubeflow.org/v1): "
+                    "install Kubeflow's Training Operator"
+                ) from None
+            raise
+
+    async def delete(self, kind: Any, name: str, namespace: str) -> None:
+        try:
+            async with self.call(f"delete {namespace}/{name}") as client:
+                await client.delete(kind, name, namespace=namespace, cascade=CascadeType.BACKGROUND)
+        except KubernetesError as error:
+            if error.code != 404:
+                raise
+
+    async def output(self, pod: Pod) -> str:
+        """The end of its log under a heading, or why that cannot be had."""
+        name, namespace = pod.metadata.name, pod.metadata.namespace
+        try:
+            async with self.call(f"read the log of {name}") as client:
+                lines = client.log(name, namespace=namespace, container=MAIN, tail_lines=_LOG_LINES)
+                text = "".join([line async for line in lines])
+        except KubernetesError as error:
+            text = f"gcm-otel: {error}"
+        return f"==> {name} on {pod.spec.node_name or 'no node'} <==\n{text.rstrip()}\n"
+
+    async def allocatable(self, node: str, resource: str) -> int:
+        async with self.call(f"get node {node}") as client:
+            status = (await client.get(core_v1.Node, node)).status
+        amount = str(((status and status.allocatable) or {}).get(resource, ""))
+        return int(amount) if amount.isdecimal() else 0

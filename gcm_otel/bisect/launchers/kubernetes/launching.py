@@ -1,0 +1,196 @@
+"""One PyTorchJob for each group, on nodes that the session has locked."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+
+import msgspec
+from lightkube.resources import core_v1
+from lightkube.types import PatchType
+
+from gcm_otel.bisect.launchers import OriginalJob
+from gcm_otel.bisect.model import Session, Status, Subtask
+from gcm_otel.config.document import document_of
+from gcm_otel.errors import ComponentError, InputError
+from gcm_otel.schedulers.base import Cordon
+from gcm_otel.schedulers.kubernetes import KubernetesError
+from gcm_otel.schedulers.kubernetes.inventory import Inventory
+from gcm_otel.schedulers.kubernetes.settings import KubernetesConfig
+from gcm_otel.text import printable
+
+from .cluster import Cluster, each
+from .locks import Locks
+from .manifest import manifest
+from .objects import HOSTNAME, JOB_NAME, SESSION, SUBTASK, Job, Occupant, Pod, PyTorchJob
+from .original import Original, look_up, pods_of
+from .settings import HOME, KubernetesLauncherSettings
+from .verdict import verdict
+
+
+class KubernetesLauncher:
+    def __init__(self, session: Session, store: Callable[[], None]) -> None:
+        self._session, self._store = session, store
+        options = document_of(session.workload.options, "--set")
+        self._settings = options.decode(KubernetesLauncherSettings)
+        if not (self._settings.image or session.workload.job):
+            raise InputError("name the image that holds the command: --set image=IMAGE")
+        self._cluster = Cluster(self._settings)
+        self._locks = Locks(self._cluster, session.id, self._settings.lock_image)
+        self._refusals: dict[str, str] = {}
+
+    @property
+    def _original(self) -> Original:
+        return msgspec.convert(self._session.workload.original, Original)
+
+    @property
+    def _namespace(self) -> str:
+        return self._original.namespace or self._settings.namespace
+
+    async def describe_job(self, job: str) -> OriginalJob:
+        workload, settings = self._session.workload, self._settings
+        described, original = await look_up(
+            self._cluster, job, settings.namespace, settings.gpu_resource, not workload.command
+        )
+        workload.original = msgspec.to_builtins(original)
+        return described
+
+    async def stop_job(self) -> None:
+        name, namespace = self._original.name, self._namespace
+
+        async def left() -> list[Pod]:
+            return [p for p in await pods_of(self._cluster, name, namespace) if not p.has_ended]
+
+        if not name:
+            return
+        job = await self._cluster.job(name, namespace)
+        if job and job.condition("Failed", "Succeeded"):
+            # The operator does not suspend a finished job, whose other pods may hang on.
+            for pod in await left():
+                await self._cluster.delete(core_v1.Pod, pod.metadata.name, namespace)
+        elif job:
+            async with self._cluster.call(f"suspend {namespace}/{name}") as client:
+                patch = {"spec": {"runPolicy": {"suspend": True}}}
+                await client.patch(
+                    PyTorchJob, name, patch, namespace=namespace, patch_type=PatchType.MERGE
+                )
+        if not await self._leave(left):
+            raise ComponentError(f"{namespace}/{name} was stopped, but has not left its nodes")
+
+    async def precheck(self, nodes: Sequence[str]) -> list[str]:
+        await self._cluster.job(self._session.id, self._namespace)  # Is there such a resource?
+        found = [f"{node}: {why}" for node, whys in await each(self._check, nodes) for why in whys]
+        return [printable(line) for line in found + await self._locks.obstacles(nodes)]
+
+    async def _check(self, name: str) -> tuple[str, list[str]]:
+        node = await Inventory(self._cluster, {}).get(name)
+        if node is None:
+            return name, ["the cluster has no such node"]
+        found, settings = [], self._settings
+        ready, degraded = node.condition("Ready"), node.condition("Degraded")
+        if not ready or ready.status != "True":
+            found.append("it is NotReady")
+        if degraded and degraded.status == "True":
+            found.append(f"it is Degraded ({degraded.message or degraded.reason})")
+        if node.cordon is Cordon.FOREIGN:
+            found.append(node.reason)
+        if HOSTNAME not in node.metadata.labels:
+            found.append(f"it cannot be locked without the label {HOSTNAME}")
+        if settings.gpus_per_node:
+            gpus = await self._cluster.allocatable(name, settings.gpu_resource)
+            found += [f"it has only {gpus} GPUs"] * (gpus < settings.gpus_per_node)
+        resources = [settings.gpu_resource, *KubernetesConfig().gpu_resources]
+        for pod in await self._cluster.find(Occupant, "*", fields={"spec.nodeName": name}):
+            if pod.must_leave and pod.wants(resources) and not self._is_ours(pod):
+                found.append(f"busy with pod {pod.title}")
+        return name, found
+
+    def _is_ours(self, pod: Occupant) -> bool:
+        labels, original = pod.metadata.labels, self._original
+        job = (pod.metadata.namespace, labels.get(JOB_NAME))
+        return labels.get(SESSION) == self._session.id or job == (original.namespace, original.name)
+
+    async def lock(self, seconds: float) -> None:
+        if not self._session.locks:
+            self._session.locks = {"namespace": HOME}
+            self._store()
+        await self._locks.take(self._session.problem.nodes, seconds)
+
+    async def start(self, subtask: Subtask, log: Path) -> None:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        await asyncio.to_thread(log.touch)
+        settings, original = self._settings, self._original
+        gpus = settings.gpus_per_node
+        if gpus is None and not original.name:
+            resource = settings.gpu_resource
+            gpus = min(await each(lambda n: self._cluster.allocatable(n, resource), subtask.nodes))
+        job = PyTorchJob.from_dict(manifest(self._session, subtask, original, settings, gpus))
+        try:
+            async with self._cluster.call(f"create PyTorchJob {subtask.name}") as client:
+                await client.create(job)
+        except KubernetesError as error:
+            # If only the answer was lost, `poll` finds the job.
+            self._refusals[subtask.name] = str(error)
+        subtask.handle = f"{self._namespace}/{subtask.name}"
+
+    async def poll(self, subtask: Subtask, log: Path) -> tuple[Status, str]:
+        job = await self._cluster.job(subtask.name, self._namespace)
+        if job is None:
+            status, detail = Status.LAUNCH_FAILED, "its PyTorchJob is gone"
+            detail = self._refusals.get(subtask.name, detail)
+        else:
+            age = time.time() - job.metadata.creation_timestamp.timestamp()
+            overdue = age > self._settings.start_timeout
+            status, detail = verdict(job, await self._pods(subtask), subtask.nodes, overdue=overdue)
+        if status.has_ended:  # The peers of a pod that failed would hold their GPUs.
+            await self.stop(subtask, log)
+        return status, printable(detail[:500])
+
+    async def stop(self, subtask: Subtask, log: Path) -> None:
+        pods = await self._pods(subtask)
+        # Once the job is deleted, its pods have less to tell than the log has.
+        if pods and await self._cluster.job(subtask.name, self._namespace):
+            text = "".join(await each(self._cluster.output, pods))
+            log.parent.mkdir(parents=True, exist_ok=True)
+            await asyncio.to_thread(log.write_text, text, encoding="utf-8")
+        await self._cluster.delete(PyTorchJob, subtask.name, self._namespace)
+        # A pod that nothing can kill keeps its GPUs, so the next one there fails to launch.
+        await self._leave(lambda: self._pods(subtask))
+
+    async def release(self) -> None:
+        try:
+            if self._session.locks:
+                try:
+                    await self._remove_jobs()
+                finally:
+                    await self._locks.give_up()
+                self._session.locks = {}
+                self._store()
+        finally:
+            await self._cluster.close()
+
+    async def _remove_jobs(self) -> None:
+        namespace = self._namespace
+        try:
+            jobs = await self._cluster.find(Job, namespace, labels={SESSION: self._session.id})
+        except KubernetesError as error:
+            if error.code == 404:
+                return
+            raise
+        await each(lambda job: self._cluster.delete(PyTorchJob, job.metadata.name, namespace), jobs)
+        if jobs:
+            await self._leave(self._pods)
+
+    async def _pods(self, subtask: Subtask | None = None) -> list[Pod]:
+        labels = {SESSION: self._session.id, SUBTASK: subtask and subtask.name}
+        return await self._cluster.find(Pod, self._namespace, labels=labels)
+
+    async def _leave(self, pods: Callable[[], Awaitable[list[Pod]]]) -> bool:
+        """Whether they end in time."""
+        deadline, pause = time.monotonic() + self._settings.start_timeout, 0.1
+        while not all(pod.has_ended for pod in await pods()):
+            if time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(pause)
+            pause = min(pause * 1.5, 3)
+        return True

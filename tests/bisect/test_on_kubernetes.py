@@ -1,0 +1,399 @@
+"""The Kubernetes launcher, on a real API server and scheduler, under its RBAC file alone.
+
+A thread plays the training operator, the kubelets and the garbage collector.
+"""
+
+import asyncio
+import contextlib
+import http.server
+import json
+import secrets
+import ssl
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from gcm_otel.bisect.launchers import open_launcher
+from gcm_otel.bisect.model import Problem, Session, Status, Subtask, Workload
+from gcm_otel.errors import InputError
+from gcm_otel.schedulers.base import MARK
+from gcm_otel.schedulers.kubernetes.scheduler import KubernetesScheduler
+from gcm_otel.schedulers.kubernetes.settings import KubernetesConfig
+from tests.support.backends import SERVERS, program
+from tests.support.harness import GCM_OTEL, gcm_otel, process, wait_for
+from tests.support.kubernetes import GPU, kubernetes_cluster
+
+RBAC = Path(__file__).parents[2] / "configs/kubernetes/bisect-rbac.yaml"
+HOME = "gcm-otel-bisect"
+NODES = ["n1", "n2", "n3", "n4"]
+JOBS = f"/apis/kubeflow.org/v1/namespaces/{HOME}/pytorchjobs"
+PODS = f"/api/v1/namespaces/{HOME}/pods"
+LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{HOME}/leases"
+JOB_NAME = "training.kubeflow.org/job-name"
+ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+VERSION = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": ANYTHING}}
+CRD = {
+    "metadata": {"name": "pytorchjobs.kubeflow.org"},
+    "spec": {
+        "group": "kubeflow.org",
+        "scope": "Namespaced",
+        "names": {"kind": "PyTorchJob", "plural": "pytorchjobs"},
+        "versions": [VERSION],
+    },
+}
+RUNNING = {"running": {}}
+
+
+def exited(code, reason="Error"):
+    return {"terminated": {"exitCode": code, "reason": reason}}
+
+
+class Logs(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(f"output of {self.path.split('/')[3]}\n".encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+class World:
+    def __init__(self, cluster, kubelet_port):
+        self.cluster, self.http, self.port = cluster, cluster.http, kubelet_port
+        self.kubeconfig = cluster.service_account(HOME, HOME)
+        self.behaviour = lambda job, node: exited(0)
+        self.seen = {}
+
+    def items(self, path):
+        return self.http.get(path).raise_for_status().json()["items"]
+
+    def patch(self, path, change):
+        headers = {"Content-Type": "application/merge-patch+json"}
+        self.http.patch(path, json=change, headers=headers)
+
+    def add_node(self, name):
+        self.cluster.add_node(name)
+        self.patch(f"/api/v1/nodes/{name}", {"spec": {"taints": None}})
+        status = {
+            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": self.port}},
+        }
+        self.patch(f"/api/v1/nodes/{name}/status", {"status": status})
+
+    def submit(self, name, workers=3, container=None, **spec):
+        container = {"name": "pytorch", "image": "theirs", **(container or {})}
+        template = {"spec": {"containers": [{**container, "resources": {"limits": {GPU: 8}}}]}}
+        roles = {"Master": 1, "Worker": workers}
+        roles = {role: {"replicas": n, "template": template} for role, n in roles.items()}
+        job = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": name}}
+        job["spec"] = {"pytorchReplicaSpecs": roles, **spec}
+        self.http.post(JOBS, json=job).raise_for_status()
+        wait_for(lambda: self.phases(name) == ["Running"] * (workers + 1))
+
+    def phases(self, job):
+        pods = self.items(f"{PODS}?labelSelector={JOB_NAME}={job}")
+        return [pod["status"]["phase"] for pod in pods]
+
+    def leftovers(self):
+        ours = "?labelSelector=gcm-otel.io/bisect-session"
+        return [o["metadata"]["name"] for at in (JOBS, PODS, LEASES) for o in self.items(at + ours)]
+
+    def reconcile(self):
+        pods = {pod["metadata"]["name"]: pod for pod in self.items(PODS)}
+        for job in self.items(JOBS):
+            name = job["metadata"]["name"]
+            self.seen[name] = job
+            if job["spec"].get("runPolicy", {}).get("suspend"):
+                continue
+            for role, replicas in job["spec"]["pytorchReplicaSpecs"].items():
+                for index in range(replicas["replicas"]):
+                    title = f"{name}-{role.lower()}-{index}"
+                    pod = pods.pop(title, None)
+                    if pod and "deletionTimestamp" in pod["metadata"]:
+                        pods[title] = pod
+                    elif "status" not in job:
+                        self._run(name, title, replicas["template"], pod)
+        for name, pod in pods.items():
+            if JOB_NAME in pod["metadata"].get("labels", {}):
+                self.http.delete(f"{PODS}/{name}?gracePeriodSeconds=0")
+
+    def _run(self, job, name, template, pod):
+        if pod is None:
+            labels = {**template.get("metadata", {}).get("labels", {}), JOB_NAME: job}
+            pod = {"metadata": {"name": name, "labels": labels}, "spec": template["spec"]}
+            self.http.post(PODS, json=pod).raise_for_status()
+        elif (node := pod["spec"].get("nodeName")) and "containerStatuses" not in pod["status"]:
+            state = self.behaviour(job, node)
+            phase = "Running" if "running" in state else "Pending"
+            if "terminated" in state:
+                phase = "Failed" if state["terminated"]["exitCode"] else "Succeeded"
+            status = {"phase": phase, "containerStatuses": [{"name": "pytorch", "state": state}]}
+            self.patch(f"{PODS}/{name}/status", {"status": status})
+
+    def launcher(self, nodes=NODES, command=("true",), job=None, **options):
+        options = {"kubeconfig": str(self.kubeconfig), "image": "ours", **options}
+        session = Session(
+            id=f"bisect-{secrets.token_hex(3)}",
+            launcher="kubernetes",
+            problem=Problem(nodes=tuple(nodes)),
+            workload=Workload(command=list(command), job=job, options=options),
+            timeout=30,
+        )
+        return open_launcher(session, lambda: None)
+
+    def start(self, *arguments):
+        options = ["--launcher=kubernetes", "--set", f"kubeconfig={self.kubeconfig}"]
+        return ["bisect", "start", "--yes", "--format=json", *options, *arguments]
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("kubernetes")
+    with kubernetes_cluster(folder) as cluster, contextlib.ExitStack() as stack:
+        scheduler = [program("kube-scheduler", SERVERS / "kube/bin"), "--leader-elect=false"]
+        scheduler += [f"--kubeconfig={cluster.kubeconfig}", "--secure-port=0"]
+        stack.enter_context(process(scheduler, folder / "scheduler.log"))
+        kubelet = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Logs))
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(folder / "server.crt", folder / "server.key")
+        kubelet.socket = tls.wrap_socket(kubelet.socket, server_side=True)
+        threading.Thread(target=kubelet.serve_forever, daemon=True).start()
+        stack.callback(kubelet.shutdown)
+        cluster.apply(RBAC)
+        yield World(cluster, kubelet.server_port)
+
+
+@pytest.fixture
+def world(servers):
+    servers.http.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=CRD)
+    wait_for(lambda: servers.http.get(JOBS).is_success)
+    for name in NODES:
+        servers.add_node(name)
+    servers.behaviour, servers.seen = lambda job, node: exited(0), {}
+    done = threading.Event()
+
+    def play():
+        while not done.wait(0.1):
+            servers.reconcile()
+
+    with ThreadPoolExecutor(1) as pool:
+        playing = pool.submit(play)
+        yield servers
+        done.set()
+        playing.result()
+    for path in (JOBS, LEASES):
+        servers.http.delete(path)
+    servers.cluster.clear()
+
+
+@pytest.fixture
+def env(tmp_path):
+    return {"GCM_OTEL_STATE_DIR": str(tmp_path / "state")}
+
+
+async def run(launcher, log, *nodes):
+    subtask = Subtask(name=f"group-{secrets.token_hex(3)}", group="A", nodes=list(nodes))
+    await launcher.start(subtask, log)
+    await launcher.start(subtask, log)  # As after a crash.
+    async with asyncio.timeout(60):
+        while not (result := await launcher.poll(subtask, log))[0].has_ended:
+            await asyncio.sleep(0.1)
+    return result
+
+
+def container_of(job, role="Master"):
+    return job["spec"]["pytorchReplicaSpecs"][role]["template"]["spec"]["containers"][0]
+
+
+async def test_a_cluster_without_the_resource_is_refused(servers):
+    servers.http.delete(
+        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/pytorchjobs.kubeflow.org"
+    )
+    wait_for(lambda: servers.http.get(JOBS).status_code == 404)
+    launcher = servers.launcher()
+    with pytest.raises(InputError, match="install Kubeflow's Training Operator"):
+        await launcher.precheck(NODES)
+    await launcher.release()
+
+
+async def test_a_group_runs_on_its_nodes_under_our_cordon_and_keeps_its_logs(world, tmp_path):
+    actuator = KubernetesScheduler(KubernetesConfig(kubeconfig=world.cluster.kubeconfig))
+    await actuator.cordon("n2", f"{MARK} xid 79")
+    await actuator.close()
+    world.patch(
+        "/api/v1/nodes/n2",
+        {"spec": {"taints": [{"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}]}},
+    )
+    launcher, log = world.launcher(command=["echo", "$(HOME)"]), tmp_path / "log"
+    assert await launcher.precheck(NODES) == []
+    await launcher.lock(60)
+    assert await run(launcher, log, "n2", "n4", "n1") == (Status.PASSED, "exited 0")
+    [(name, job)] = world.seen.items()
+    assert f"==> {name}-master-0 on n2 <==\noutput of {name}-master-0\n" in log.read_text()
+    main = container_of(job, "Worker")
+    assert (main["command"], main["resources"]) == (["echo", "$$(HOME)"], {"limits": {GPU: "8"}})
+    assert {"name": "GCM_BISECT_NODES", "value": "n2,n4,n1"} in main["env"]
+    await launcher.release()
+    assert world.leftovers() == []
+    assert world.cluster.node("n2").spec.unschedulable
+
+
+async def test_a_command_that_never_ran_is_no_reproduction(world, tmp_path):
+    launcher, log = world.launcher(start_timeout="3s"), tmp_path / "log"
+    for state, cause in [
+        ({"waiting": {"reason": "ImagePullBackOff"}}, "ImagePullBackOff"),
+        (exited(128, "StartError"), "StartError"),
+    ]:
+        world.behaviour = lambda job, node, state=state: state if node == "n2" else exited(1)
+        status, detail = await run(launcher, log, "n1", "n2")
+        assert status is Status.LAUNCH_FAILED
+        assert f"on n2: {cause}" in detail
+    world.cluster.add_pod("squatter", "n2", gpus=8)
+    status, detail = await run(launcher, log, "n1", "n2")
+    assert status is Status.LAUNCH_FAILED
+    assert f"Insufficient {GPU}" in detail
+    await launcher.release()
+
+
+async def test_the_precheck_names_each_obstacle(world):
+    world.cluster.set_condition("n1", "Ready", "Unknown")
+    world.cluster.set_condition("n2", "Degraded", True, message="xid 79")
+    world.cluster.cordon("n3")
+    world.cluster.add_pod("trainer", "n4", gpus=1)
+    world.cluster.add_pod("web", "n4")
+    launcher = world.launcher()
+    found = await launcher.precheck([*NODES, "n9"])
+    assert found.pop(2).startswith("n3: cordoned by")
+    assert found == [
+        "n1: it is NotReady",
+        "n2: it is Degraded (xid 79)",
+        "n4: busy with pod default/trainer",
+        "n9: the cluster has no such node",
+    ]
+    await launcher.release()
+
+
+async def test_of_two_sessions_one_gets_the_nodes_and_the_other_none(world):
+    rivals = [world.launcher(["n1", "n3"]), world.launcher(["n2", "n3"])]
+    results = await asyncio.gather(*(rival.lock(60) for rival in rivals), return_exceptions=True)
+    loser = rivals[results.index(None) - 1]
+    assert results.count(None) == 1
+    assert len(world.items(LEASES)) == len(world.items(PODS)) == 2
+    assert (await loser.precheck(["n3"]))[0].startswith("n3: locked by bisect-")
+    await loser.release()
+    assert len(world.leftovers()) == 4
+    await rivals[results.index(None)].release()
+    assert world.leftovers() == []
+
+
+async def test_an_expired_lock_is_taken_over_or_swept(world):
+    crashed, later = world.launcher(), world.launcher(["n1", "n2"])
+    await crashed.lock(0.5)
+    await asyncio.sleep(2)
+    assert await later.precheck(NODES) == []
+    await later.lock(60)
+    assert sorted(pod["spec"]["nodeName"] for pod in world.items(PODS)) == ["n1", "n2"]
+    with pytest.raises(InputError, match="n1: locked by"):
+        await crashed.lock(60)
+    await later.release()
+    assert world.leftovers() == []
+    await crashed.release()
+
+
+async def test_a_lock_keeps_other_work_off_until_the_kubelet_ends_it(world):
+    launcher = world.launcher()
+    await launcher.lock(40)
+    await launcher.lock(80)
+    locks = world.items(PODS)
+    assert [pod["spec"]["activeDeadlineSeconds"] for pod in locks] == [100] * 4
+    pod = {"metadata": {"name": "web"}, "spec": {"containers": [{"name": "a", "image": "a"}]}}
+    world.http.post("/api/v1/namespaces/default/pods", json=pod).raise_for_status()
+    [refusal] = wait_for(lambda: world.cluster.pods()["web"].status.conditions)
+    assert "4 node(s) didn't satisfy existing pods anti-affinity" in refusal.message
+    world.cluster.set_phase(locks[0]["metadata"]["name"], "Failed", HOME)
+    pod["metadata"]["name"] = "next"  # The scheduler may take minutes to try the first again.
+    world.http.post("/api/v1/namespaces/default/pods", json=pod).raise_for_status()
+    node = wait_for(lambda: world.cluster.pods()["next"].spec.nodeName)
+    assert node == locks[0]["spec"]["nodeName"]
+    await launcher.release()
+
+
+async def test_what_cannot_be_bisected_is_refused_with_the_cause(world):
+    world.behaviour = lambda job, node: RUNNING
+    world.submit("small", workers=0)
+    world.cluster.add_pod("exporter-1", "n1", daemon_set="exporter", namespace=HOME)
+    launcher = world.launcher()
+    for job, cause in {
+        "small": "on one node",
+        "nothing": f"there is no PyTorchJob {HOME}/nothing",
+        f"{HOME}/exporter": "is a DaemonSet, not a PyTorchJob",
+        "a/b/c": "is not the",
+    }.items():
+        with pytest.raises(InputError, match=cause):
+            await launcher.describe_job(job)
+    await launcher.release()
+
+
+async def test_the_pods_that_a_failed_job_left_hanging_are_stopped(world):
+    world.behaviour = lambda job, node: RUNNING
+    world.submit("llm")
+    world.cluster.set_phase("llm-worker-1", "Failed", HOME)
+    world.patch(f"{JOBS}/llm", {"status": {"conditions": [{"type": "Failed", "status": "True"}]}})
+    wait_for(lambda: "status" in world.seen["llm"])
+    launcher = world.launcher()
+    job = await launcher.describe_job("llm")
+    assert (job.nodes, job.state, job.is_running) == (NODES, "failed", True)
+    await launcher.stop_job()
+    assert world.phases("llm") == ["Failed"]
+    await launcher.release()
+
+
+def test_it_finds_a_planted_node_and_leaves_nothing(world, env):
+    world.behaviour = lambda job, node: exited(int(node == "n3"))
+    done = gcm_otel(*world.start("--nodes=n[1-4]", "--set", "image=ours"), env=env, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["faultyNode"] == ["n3"]
+    assert world.leftovers() == []
+
+
+def test_it_suspends_a_running_job_and_bisects_its_own_spec(world, env):
+    world.behaviour = lambda job, node: RUNNING if job == "llm" else exited(int(node == "n2"))
+    container = {
+        "command": ["torchrun", "--nnodes", "2:4", "--rdzv-endpoint=llm-master-0:29500", "x.py"],
+        "env": [{"name": "WORLD_SIZE", "value": "32"}],
+    }
+    world.submit("llm", container=container, elasticPolicy={"minReplicas": 2, "maxReplicas": 4})
+    done = gcm_otel(*world.start("--job", f"{HOME}/llm"), env=env, timeout=120)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["faultyNode"] == ["n2"]
+    assert world.seen.pop("llm")["spec"]["runPolicy"] == {"suspend": True}
+    name, job = next(
+        (name, job)
+        for name, job in world.seen.items()
+        if len(job["spec"]["pytorchReplicaSpecs"]) > 1
+    )
+    size = 1 + job["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"]
+    main, policy = container_of(job), job["spec"]["elasticPolicy"]
+    assert main["command"][2:4] == [str(size), f"--rdzv-endpoint={name}-master-0:29500"]
+    assert (main["image"], main["env"][0]["value"]) == ("theirs", str(8 * size))
+    assert (policy["minReplicas"], policy["maxReplicas"], policy["maxRestarts"]) == (size, size, 0)
+    assert world.leftovers() == []
+
+
+def test_clear_removes_what_a_killed_session_left(world, env, tmp_path):
+    world.behaviour = lambda job, node: RUNNING
+    start = world.start("--nodes=n[1-4]", "--set", "image=ours")
+    with process([*GCM_OTEL, *start], tmp_path / "log", env) as child:
+        wait_for(lambda: world.seen)
+        child.kill()
+        child.wait()
+    session = world.items(LEASES)[0]["spec"]["holderIdentity"]
+    second = gcm_otel(*start, env=env)
+    assert second.returncode == 3
+    assert session in second.stderr
+    done = gcm_otel("bisect", "clear", session, env=env)
+    assert done.returncode == 0, done.stderr
+    assert world.leftovers() == []
