@@ -1,19 +1,21 @@
 """What the evidence proves: who is cleared, who is blamed, and which failures are unexplained."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection
 
 from .evidence import Evidence, Group
 
 CONFIRMATIONS = 3
 """Failures that it takes to blame a node or report a link."""
+DOUBTFUL_CONFIRMATIONS = 6
+"""The same for a node that has also passed, which stray failures could otherwise convict."""
 
 
 class Case:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence = evidence
         everyone = range(len(evidence.problem.nodes))
-        self.cleared = {node for node in everyone if self.clean_runs(node) >= evidence.repeats}
+        self.cleared = self._cleared()
         self.blamed = {
             node: proof
             for node in everyone
@@ -32,6 +34,23 @@ class Case:
         """The uncleared nodes of failed groups. Each set holds a cause."""
         self.joint = [group for group in _smallest(unexplained) if group <= self.cleared]
         """Groups that failed although every member is cleared."""
+
+    def _cleared(self) -> set[int]:
+        """A failure restarts the count of passes for the members that could have caused it."""
+        evidence = self.evidence
+        streak: Counter[int] = Counter()
+        for group, passed in evidence.verdicts:
+            if passed:
+                streak.update(group if self.clears(group) else ())
+                continue
+            doubted = [node for node in group if streak[node] < evidence.repeats]
+            # Cleared nodes that always fail together show a link; only sometimes, a flaky node.
+            for node in doubted or (group if group in evidence.passes else ()):
+                streak[node] = 0
+        return {node for node, passes in streak.items() if passes >= evidence.repeats}
+
+    def confirmations(self, node: int) -> int:
+        return DOUBTFUL_CONFIRMATIONS if self.clean_runs(node) else CONFIRMATIONS
 
     def clears(self, group: Group) -> bool:
         width = self.evidence.width
@@ -55,7 +74,9 @@ class Case:
     def _proof(self, node: int) -> list[Group]:
         """It failed repeatedly, with no partner common to all, at a size at which others pass."""
         groups = self.isolating(node)
-        if self.failures_of(groups) < CONFIRMATIONS or Group.intersection(*groups) != {node}:
+        if self.failures_of(groups) < self.confirmations(node) or Group.intersection(*groups) != {
+            node
+        }:
             return []
         sizes = {len(group) for group in groups}
         controlled = any(len(each) in sizes and node not in each for each in self.evidence.passes)

@@ -29,7 +29,7 @@ class Draft:
         return added
 
     def add_partnered(self, suspects: Group, reason: str, about: Iterable[int]) -> bool:
-        """Fill the group with cleared nodes. Where there are too few, it waits for a later round."""
+        """Fill the group with cleared nodes. With too few free, it waits for a later round."""
         missing = max(0, self.evidence.width - len(suspects))
         partners = self._partners(suspects)[:missing] if missing else []
         return len(partners) == missing and self.add([suspects.union(partners)], reason, about)

@@ -26,8 +26,8 @@ class Evidence:
         self.perf = problem.mode == Mode.PERF
         self.width = max(2, problem.min_group)
         """The smallest group whose pass clears a node: some faults need a partner to show."""
-        self.passes: Counter[Group] = Counter()
-        self.failures: Counter[Group] = Counter()
+        self.verdicts: list[tuple[Group, bool]] = []
+        """Each run that gave one, in order, and whether it passed."""
         self.slow: dict[Group, str] = {}
         """By how much each slow group last fell short."""
         self.ran: set[Group] = set()
@@ -42,8 +42,12 @@ class Evidence:
             if task.status.has_ended
         ]
         self._usual = _usual(runs) if self.perf else {}
+        self._failed_sizes = {len(group) for group, task in runs if task.status.reproduces}
+        """Finishing at all is a pass beside a like-sized group that did not."""
         for group, task in runs:
             self._count(group, task)
+        self.passes = Counter(group for group, passed in self.verdicts if passed)
+        self.failures = Counter(group for group, passed in self.verdicts if not passed)
         self.lost = {node for node, tasks in self.silent.items() if len(tasks) >= ATTEMPTS}
         self.intermittent = any(group in self.passes for group in self.failures)
         self.repeats = max(problem.repeats, INTERMITTENT_REPEATS if self.intermittent else 1)
@@ -52,7 +56,7 @@ class Evidence:
 
     def _count(self, group: Group, task: Subtask) -> None:
         if task.status.reproduces:
-            self.failures[group] += 1
+            self.verdicts.append((group, False))
         elif task.status == Status.LAUNCH_FAILED or (self.perf and not _figures(task)):
             for node in group:
                 self.silent.setdefault(node, []).append(task)
@@ -60,7 +64,7 @@ class Evidence:
         elif self.perf:
             self._compare(group, task)
         else:
-            self.passes[group] += 1
+            self.verdicts.append((group, True))
         self.ran.add(group)
         for node in group & self.silent.keys():
             del self.silent[node]
@@ -72,13 +76,15 @@ class Evidence:
             if (usual := self._usual.get((len(group), name)))
         ]
         if not compared:
+            if len(group) in self._failed_sizes:
+                self.verdicts.append((group, True))
             return
         share, name, value, usual = min(compared)
         if share <= 1 - self.problem.slow_by and share < 1:
-            self.failures[group] += 1
+            self.verdicts.append((group, False))
             self.slow[group] = f"{name} {value:.4g} against {usual:.4g}, {1 - share:.0%} short"
         else:
-            self.passes[group] += 1
+            self.verdicts.append((group, True))
 
     def passes_around(self, group: Group) -> int:
         """How often these nodes passed together. A larger group can hide slowness in a mean."""
@@ -113,13 +119,17 @@ def _figures(task: Subtask) -> dict[str, float]:
 
 
 def _usual(runs: list[tuple[Group, Subtask]]) -> dict[tuple[int, str], float]:
-    """Each figure's upper quartile by group size: it holds when most groups are slow."""
+    """What a healthy group reaches, by group size and figure."""
     seen: dict[tuple[int, str], dict[Group, list[float]]] = defaultdict(dict)
     for group, task in runs:
         for name, value in _figures(task).items():
             seen[len(group), name].setdefault(group, []).append(value)
-    return {
-        key: sorted(map(median, groups.values()))[len(groups) * 3 // 4]
-        for key, groups in seen.items()
-        if len(groups) > 1
-    }
+    return {key: _upper_quartile(groups) for key, groups in seen.items() if len(groups) > 1}
+
+
+def _upper_quartile(groups: dict[Group, list[float]]) -> float:
+    """Each node counts once, at its best group. Suspects run most, and would drag a plain one."""
+    best: dict[int, float] = {}
+    for group in sorted(groups, key=lambda group: median(groups[group])):
+        best.update(dict.fromkeys(group, median(groups[group])))
+    return sorted(best.values())[len(best) * 3 // 4]

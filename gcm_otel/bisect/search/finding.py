@@ -102,9 +102,10 @@ def _charge(case: Case, node: int) -> str:
     verb = f"was slow ({shortfalls[-1]})" if shortfalls else "failed"
     sizes = {len(group) for group in proof}
     control = [each for each in evidence.passes if len(each) in sizes and node not in each][-1]
+    passes = f" It also passed {count} times." if (count := case.clean_runs(node)) else ""
     return (
         f"{evidence.problem.nodes[node]} {verb} in {case.failures_of(proof)} runs, "
-        f"{listed(company)}, while a like-sized run on {evidence.spell(control)} passed."
+        f"{listed(company)}, while a like-sized run on {evidence.spell(control)} passed.{passes}"
     )
 
 

@@ -31,11 +31,11 @@ def windows(nodes: Sequence[int], size: int) -> Iterator[Group]:
         yield frozenset(ring[start : start + size])
 
 
-def crossings(nodes: Sequence[int], *, equal: bool = False) -> list[list[Group]]:
-    """Three ways to halve, such that any two nodes share a half in one of them."""
-    quarters = [*parts(nodes, 4), *[Group()] * 4][:4]
-    a, b, c, d = quarters
-    ways = [[a | b, c | d], [a | c, b | d], [a | d, b | c]]
-    if equal:
-        return [parts([*sorted(x), *sorted(y)], 2, equal=True) for x, y in ways]
-    return ways
+def crossings(nodes: Sequence[int], *, equal: bool = False) -> list[Group]:
+    """Six halves, such that any two nodes share one. Equal ones borrow nodes to match in size."""
+    a, b, c, d = [*parts(nodes, 4), *[Group()] * 4][:4]
+    halves = [a | b, c | d, a | c, b | d, a | d, b | c]
+    if not equal:
+        return halves
+    size = max(map(len, halves))
+    return [half.union(sorted(set(nodes) - half)[: size - len(half)]) for half in halves]

@@ -8,11 +8,10 @@ from .layouts import crossings, parts
 def narrower(case: Case, group: Group) -> list[Group]:
     """Parts of the group that have yet to pass, in the order in which to try them."""
     evidence, nodes = case.evidence, sorted(group)
-    halves = [half for way in crossings(nodes) for half in way]
     larger = [group - quarter for quarter in parts(nodes, 4)]
     return [
         part
-        for part in (*halves, *larger)
+        for part in (*crossings(nodes), *larger)
         if evidence.width <= len(part) < len(group)
         and evidence.passes_around(part) < evidence.repeats
         and not (evidence.perf and part in evidence.ran and part not in evidence.passes)

@@ -1,6 +1,7 @@
 """Chooses the next round. Every open question that fits is asked in the same round."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 from gcm_otel.bisect.model import Plan, Strategy
 
@@ -24,6 +25,7 @@ def plan(case: Case) -> Plan | None:
             _try_together(draft)
     else:
         _seek_a_pass(draft)
+    _try_neighbours(draft)
     return draft.plan()
 
 
@@ -82,7 +84,7 @@ def _follow(draft: Draft, lead: Group) -> None:
     width, nodes, failed = evidence.width, sorted(lead), _failed(case)
     if len(lead) == 1:
         # With too few partners to vary them, more of the same would prove nothing.
-        if case.failures_of(case.isolating(nodes[0])) < CONFIRMATIONS + width:
+        if case.failures_of(case.isolating(nodes[0])) < case.confirmations(nodes[0]) + width:
             reason = f"Only {{}} can explain a group that {failed}: confirm with cleared partners."
             if draft.add_partnered(lead, reason, lead) and not draft.has_control(width):
                 draft.add_control(width)
@@ -106,9 +108,9 @@ def _clear_the_rest(draft: Draft) -> None:
     case, evidence = draft.case, draft.evidence
     rest = draft.free - case.cleared - Group().union(*case.leads)
     reason = "Not yet cleared, and so run: {}."
-    for node in sorted(rest):
-        earlier = [each for each in evidence.passed_in[node] if case.clears(each) and each <= rest]
-        if node in draft.free and earlier:
+    for node in sorted(draft.free - case.cleared):
+        earlier = [each for each in evidence.passed_in[node] if case.clears(each)]
+        if node in draft.free and (earlier := [each for each in earlier if each <= draft.free]):
             again = f"It takes {evidence.repeats} passes to clear {{}}: run them again."
             draft.add(earlier[-1:], again, earlier[-1])
     nodes = sorted(rest & draft.free)
@@ -117,6 +119,19 @@ def _clear_the_rest(draft: Draft) -> None:
             draft.add([group], reason, group)
     if left := frozenset(rest & draft.free):
         draft.add_partnered(left, reason, left)
+
+
+def _try_neighbours(draft: Draft) -> None:
+    """Nodes behind one bad switch fail with every outsider, and pass with each other."""
+    case, evidence = draft.case, draft.evidence
+    convicted = sorted(case.blamed.keys() - evidence.lost)
+    draft.free.update(convicted)
+    for _, stretch in groupby(enumerate(convicted), lambda each: each[1] - each[0]):
+        for group in chunks([node for _, node in stretch], evidence.width, equal=evidence.perf):
+            if group not in evidence.ran:
+                reason = "The suspects {} are neighbours: run them together to rule out a switch."
+                draft.add([group], reason, group)
+    draft.free.difference_update(convicted)
 
 
 def _find_link(draft: Draft, group: Group) -> None:
@@ -133,14 +148,10 @@ def _try_together(draft: Draft) -> None:
     case, evidence = draft.case, draft.evidence
     nodes, width = case.pool, evidence.width
     if not evidence.perf:
-        ways, reason = [[frozenset(nodes)]], "Every node passed: run them all together."
+        groups, reason = [frozenset(nodes)], "Every node passed: run them all together."
     else:
+        groups = (
+            crossings(nodes, equal=True) if len(nodes) >= 2 * width else [*windows(nodes, width)]
+        )
         reason = "No group was slow: regroup the nodes to look for a slow link."
-        if len(nodes) >= 2 * width:
-            ways = crossings(nodes, equal=True)
-        else:
-            ways = [[group] for group in windows(nodes, width)]
-    for groups in ways:
-        wanted = [group for group in groups if len(group) >= width and _is_open(case, group)]
-        if draft.add(wanted, reason):
-            return
+    draft.add([group for group in groups if len(group) >= width and _is_open(case, group)], reason)
