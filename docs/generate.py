@@ -11,6 +11,7 @@ from gcm_otel import registry
 from gcm_otel.actuator.api.app import description
 from gcm_otel.actuator.config import ActuatorConfig
 from gcm_otel.actuator.telemetry import metrics as actuator_metrics
+from gcm_otel.checks.suite import Suite
 from gcm_otel.component import Component
 from gcm_otel.config.agent import ServiceConfig
 from gcm_otel.config.describe import describe
@@ -58,6 +59,7 @@ def _settings() -> Iterator[str]:
         yield inspect.getdoc(component).partition("\n")[0]
         yield _block(component.config_type)
     yield from ("## Actuator", _block(ActuatorConfig))
+    yield from ("## A suite of checks", _block(Suite))
 
 
 def _metrics() -> Iterator[str]:

@@ -24,7 +24,7 @@ from gcm_otel.bisect.uplink import Uplink
 from gcm_otel.cli import BAD_INPUT
 from gcm_otel.cli.options import format_option
 from gcm_otel.cli.output import console, print_json
-from gcm_otel.cli.remote import _CONNECTION, cluster_option, node_names, print_list, say, tell, when
+from gcm_otel.cli.remote import CONNECTION, cluster_option, node_names, print_list, say, tell, when
 from gcm_otel.client import connect
 from gcm_otel.config import Duration
 from gcm_otel.errors import InputError, explain
@@ -64,7 +64,7 @@ def _with_uplink(function: Callable[..., int]) -> Callable[..., int]:
 
         return function(reach, **given)
 
-    for option in reversed([format_option, cluster_option, *_CONNECTION]):
+    for option in reversed([format_option, cluster_option, *CONNECTION]):
         option(run)
     return run
 

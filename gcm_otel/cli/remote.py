@@ -23,7 +23,7 @@ MAX_FILTER_LENGTH = 4000
 """Of a URL's list of nodes. Servers refuse long URLs."""
 
 _FILE = click.Path(path_type=Path)
-_CONNECTION = [
+CONNECTION = [
     click.option(
         "--endpoint",
         metavar="URL",
@@ -59,7 +59,7 @@ def remote(function: Callable[..., T]) -> Callable[..., T]:
         names = ("endpoint", "token", "token_file", "ca_file", "config")
         return function(connect(**{name: given.pop(name) for name in names}), **given)
 
-    for option in reversed([cluster_option, format_option, *_CONNECTION]):
+    for option in reversed([cluster_option, format_option, *CONNECTION]):
         option(run)
     return run
 

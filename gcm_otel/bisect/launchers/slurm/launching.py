@@ -237,6 +237,8 @@ class SlurmLauncher:
         if rows:
             code, signal = divmod(int(rows[0]["exit_code"]), 256)
             end = int(rows[0]["EndTime"])
+        if job.state == "failed" and code in (126, 127) and not signal:
+            return Status.LAUNCH_FAILED, f"the command could not be run (exit {code})"
         if job.state == "failed":
             return Status.FAILED, f"died of signal {signal}" if signal else f"exited {code}"
         ending = f"job {job.id} ended as {job.state.upper()}"
