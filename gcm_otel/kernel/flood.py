@@ -12,11 +12,11 @@ from functools import lru_cache
 from gcm_otel.events import KernelFault
 from gcm_otel.kernel.messages import CAUSE, DECIDED_BY_DETAIL, recognise
 
-Flood = list[tuple[KernelFault, list[int | None]]]
-"""Faults that differ in more than their process and wording, each with the pid of every line."""
+Flood = list[tuple[KernelFault, list[bytes | None]]]
+"""Faults that differ in more than process and wording, each with the pid of every line, as text."""
 
 _XID = (
-    rb"(NVRM: Xid \(PCI:[0-9a-f:]+\): \d{1,9}), pid=(?:(\d{1,10})|'<unknown>'), "
+    rb"(NVRM: Xid \(PCI:[0-9a-f:]+\): \d{1,9}), pid=(?:(0|[1-9]\d{0,9})|'<unknown>'), "
     rb"(?:name=[^,\n]*, |(?!name=))[A-Za-z].*"
 )
 # An escape, a colour or a cause can change what a line means.
@@ -31,9 +31,9 @@ def flood_in(lines: bytes, prefix: bytes, literals: Sequence[bytes]) -> Flood | 
     others = b"\n".join(parts[::3])
     if any(literal in others for literal in literals):
         return None
-    pids: defaultdict[bytes, list[int | None]] = defaultdict(list)
+    pids: defaultdict[bytes, list[bytes | None]] = defaultdict(list)
     for head, pid in zip(parts[1::3], parts[2::3], strict=True):
-        pids[head].append(pid and int(pid))
+        pids[head].append(pid)
     flood = []
     for head, own in pids.items():
         fault, _ = recognise(f"{head.decode()}, text") or (None, None)

@@ -32,7 +32,7 @@ class Fold:
     def __init__(self) -> None:
         self._repeats: dict[tuple[object, ...], _Repeats] = {}
         self._variants: Counter[object] = Counter()
-        self._by_pid: dict[object, dict[int | None, _Repeats]] = {}
+        self._by_pid: dict[object, dict[bytes | None, _Repeats]] = {}
 
     def __len__(self) -> int:
         return len(self._repeats)
@@ -54,21 +54,24 @@ class Fold:
                     fault = msgspec.structs.replace(fault, pid=None, process=process)
                 repeats = self._repeats[key] = _Repeats(sighting, fault)
                 if xid:
-                    self._by_pid.setdefault(same, {})[fault.pid] = repeats
+                    pid = None if fault.pid is None else b"%d" % fault.pid
+                    self._by_pid.setdefault(same, {})[pid] = repeats
         repeats.count += fault.count
 
     def absorb(self, flood: Flood) -> bool:
         """Count its lines as `add` would, unless one would be the first of an event."""
-        found: list[_Repeats | None] = []
+        found: list[tuple[_Repeats, int]] = []
         for fault, pids in flood:
             same = _identity(fault)
             own = self._by_pid.get(same, {})
-            crowd = own.get(None) if self._variants[same] >= MAX_VARIANTS else None
-            found += [own.get(pid, crowd) for pid in pids]
-        if not all(found):
-            return False
-        for repeats in filter(None, found):
-            repeats.count += 1
+            counts = Counter(filter(own.__contains__, pids))
+            found += [(own[pid], count) for pid, count in counts.items()]
+            if strangers := len(pids) - counts.total():
+                if None not in own or self._variants[same] < MAX_VARIANTS:
+                    return False
+                found.append((own[None], strangers))
+        for repeats, count in found:
+            repeats.count += count
         return True
 
     def drain(self, place: Callable[[Sighting], tuple[str, int]]) -> list[Event]:
