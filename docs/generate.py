@@ -97,7 +97,9 @@ def _events() -> Iterator[str]:
     list(_components())  # Components define payloads too.
     yield "# Events"
     yield "Each is an OTLP log record with `event_name` set. An empty field is left out."
-    for payload in sorted(_descendants(Payload), key=lambda payload: payload.event_name):
+    # The actuator has private views of some events, for reading a part of them.
+    public = [kind for kind in _descendants(Payload) if not kind.__name__.startswith("_")]
+    for payload in sorted(public, key=lambda payload: payload.event_name):
         if payload.__module__.startswith("gcm_otel."):
             yield from (f"## `{payload.event_name}`", inspect.getdoc(payload))
             rows = ((f"`gcm.{f.name}`", f.type, f.help) for f in describe(payload))

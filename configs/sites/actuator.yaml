@@ -1,6 +1,6 @@
 # The actuator of one site. docs/repairs.md explains the policy.
 listen: 127.0.0.1:9470          # For agents on other machines: 0.0.0.0:9470, with `tls`.
-database: sqlite:////var/lib/gcm-otel/actuator.db
+# database: postgresql://gcm@db.example/gcm    # For replicas. Default: SQLite in the state folder.
 
 tokens:
   - {name: agents, role: agent, token_file: /etc/gcm-otel/agent.token}
