@@ -65,6 +65,10 @@ class Resolver:
         if incident is None or incident.requested is None:
             return []
         closed_ns = time_ns - int(max(outcome.age, 0) * SECOND)
+        if closed_ns < (incident.opened_ns or 0):
+            # No repair ends before its alert opens: a clock was set, or the log was read again.
+            # The fault that was repaired must not pass for one that has come since.
+            closed_ns = time_ns
         if outcome.outcome == "unknown":
             ledger.request(incident)
         elif outcome.outcome == "dismissed":
@@ -109,7 +113,7 @@ class Resolver:
                 if finding.seen_ns > closed_ns and not self._windowed(finding):
                     left.append(replace(finding, count=1))
             elif finding.live and finding.verdict.degraded:
-                later = [(at, count) for at, count in finding.recent if at > closed_ns]
+                later = [(at, n) for at, n in finding.recent if closed_ns < at <= ledger.now]
                 count = sum(count for _, count in later)
                 if count >= (self._book.rules[finding.rule].at_least or 1):
                     left.append(replace(finding, recent=later, count=count))

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -205,3 +206,17 @@ def test_requests_follow_actions_and_events_follow_the_board(steps):
         assert {a.id for a in rig.alerts if a.action} <= {r.alert_id for r in rig.requests}
         last = {alert.id: alert.state for alert in rig.told}
         assert {a.id for a in rig.alerts} == {i for i in last if last[i] != "resolved"}
+
+
+@pytest.mark.parametrize("outcome", ["carried_out", "dismissed"])
+@pytest.mark.parametrize(
+    ("jump", "age"),
+    [(-3600, 1), (-58, 5), (0, 3600)],
+    ids=["agent set back", "agent set back a little", "actuator set forward"],
+)
+def test_a_clock_jump_does_not_make_a_settled_fault_ask_again(outcome, jump, age):
+    rig = Rig()
+    rig.feed(xid(119))
+    rig.wait(60 + jump)
+    rig.outcome(outcome, age=age)
+    assert (len(rig.requests), rig.alerts) == (1, [])
