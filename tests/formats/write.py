@@ -1,0 +1,157 @@
+"""Writes a sample of each stored format with today's code: `python -m tests.formats.write NAME`."""
+
+import contextlib
+import os
+import socket
+import sqlite3
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+
+from gcm_otel.bisect.model import Figures, Problem, Round, Session, Status, Subtask, Workload
+from gcm_otel.bisect.store import Folder
+from tests.support.actuator import actuator_config, actuator_process, token
+from tests.support.harness import gcm_otel, wait_for, write_yaml
+
+SAMPLES = Path(__file__).with_name("samples")
+KERNEL_LOG = """\
+NVRM: Xid (PCI:0000:9b:00): 119, pid=7, name=train, Timeout waiting for GSP
+NVRM: Xid (PCI:0000:1b:00): 64, pid=7, name=train, Row remapper error
+"""
+ACTIONS = {"reboot": {"type": "subscriber", "new_boot": False}}
+CLUSTER = {
+    "actions": ACTIONS,
+    "validate": {"type": "command", "command": ["true"]},
+    "poll_interval": "100ms",
+    "policy": {"limits": {"concurrent": 10}, "breaker": {"nodes": 50}},
+}
+
+
+def agent_config(folder, listen):
+    (folder / "proc/sys/kernel/random").mkdir(parents=True, exist_ok=True)
+    (folder / "proc/sys/kernel/random/boot_id").write_text("boot-1")
+    (folder / "proc/uptime").write_text("86400 0")
+    parts = {
+        "receivers": {"kmsg": {"path": folder / "kern.log"}},
+        "processors": {"xid": None, "classify": None},
+        "exporters": {"actuator": {"endpoint": f"http://{listen}", "token": token("agent")}},
+    }
+    service = {"cluster": "research", "node": "n001", "root": folder, "flush_timeout": "1s"}
+    service["state_dir"] = folder / "state"
+    service["pipelines"] = {"health": {role: list(names) for role, names in parts.items()}}
+    return write_yaml(folder / "agent.yaml", {**parts, "service": service})
+
+
+def dump(file):
+    """SQL that makes the database again, with its blobs as text that a person can read."""
+
+    def readable(statement):
+        head, blob, digits = statement.rpartition(",X'")
+        if not blob:
+            return statement
+        text = bytes.fromhex(digits.removesuffix("');")).decode().replace("'", "''")
+        return f"{head},CAST('{text}' AS BLOB));"
+
+    with contextlib.closing(sqlite3.connect(file)) as database:
+        [version] = database.execute("PRAGMA user_version").fetchone()
+        lines = [f"PRAGMA user_version = {version};", *map(readable, database.iterdump())]
+    return "".join(f"{line.rstrip()}\n" for line in "\n".join(lines).splitlines())
+
+
+def agent_state(folder):
+    """A cursor, two open alerts, and an outbox with their requests."""
+    (folder / "kern.log").write_text(KERNEL_LOG)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        config = agent_config(folder, f"127.0.0.1:{closed.getsockname()[1]}")
+        result = gcm_otel("run", "--once", "-c", config)
+    assert "kept for the next run" in result.stderr, result.stderr
+    return dump(folder / "state/agent.db")
+
+
+def actuator_database(folder):
+    """That agent's repair, and one each that is done, failed, dismissed and claimed."""
+    config = actuator_config(folder, CLUSTER)
+    with actuator_process(folder, config) as api:
+
+        def post(path, body, role="operator"):
+            status, answer = api.call("POST", path, body, role)
+            assert status < 300, answer
+            return answer
+
+        def reach(path, state):
+            wait_for(lambda: api.get(path)["state"] == state)
+
+        gcm_otel("run", "--once", "-c", agent_config(folder, config["listen"]), check=True)
+        for number, state in enumerate(["done", "failed", "dismissed", "acting"], 2):
+            path = f"/v1/repairs/{api.request(f'n00{number}', request_id=state)[1]['id']}"
+            if state == "dismissed":
+                post(f"{path}/dismiss", {"reason": "A false alarm."})
+                continue
+            post(f"{path}/approve", {})
+            reach(path, "acting")
+            claim = post(f"{path}/claim", {}, "executor")["claim"]
+            if state != "acting":
+                post(f"{path}/result", {"ok": state == "done", "claim": claim}, "executor")
+            reach(path, state)
+        silence = {"cluster": "research", "nodes": "n009", "duration": "1h", "reason": "Cabling."}
+        post("/v1/silences", silence)
+    return dump(folder / "actuator.db")
+
+
+def bisect_session(folder):
+    """One that was interrupted in its second round."""
+
+    def subtask(number, group, nodes, status, **more):
+        name = f"bisect-5a3b1e-{number}{group.lower()}"
+        return Subtask(name=name, group=group, nodes=nodes, status=status, **more)
+
+    nodes = ["n001", "n002", "n003", "n004"]
+    first = [
+        subtask(1, "A", nodes[:2], Status.PASSED, figures=Figures(bandwidth_gbps=180.5)),
+        subtask(1, "B", nodes[2:], Status.FAILED, detail="exit status 1"),
+    ]
+    second = [subtask(2, "A", nodes[2:3], Status.RUNNING, handle="4711", started_at=1.7e9)]
+    session = Session(
+        id="bisect-5a3b1e",
+        launcher="command",
+        problem=Problem(nodes=tuple(nodes)),
+        workload=Workload(command=["all_reduce_perf"]),
+        timeout=600,
+        state="interrupted",
+        interruption="it was stopped",
+        rounds=[
+            Round(number=1, basis="the two halves", subtasks=first),
+            Round(number=2, basis="B failed", subtasks=second),
+        ],
+        started_by="the-operator",
+        started_at=1.7e9,
+    )
+    with mock.patch.dict(os.environ, GCM_OTEL_STATE_DIR=str(folder / "state")):
+        stored = Folder.create(session.id)
+        stored.save(session)
+    return msgspec.json.format((stored.path / "session.json").read_text()) + "\n"
+
+
+def write(target):
+    if target.exists():
+        sys.exit(f"{target} exists, and a sample is never changed: give the new one another name")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        files = {
+            "agent.sql": agent_state(folder),
+            "actuator.sql": actuator_database(folder),
+            "session.json": bisect_session(folder),
+        }
+    target.mkdir(parents=True)
+    for name, text in files.items():
+        (target / name).write_text(text.replace(scratch, "/var/log"))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    write(SAMPLES / sys.argv[1])
