@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: run demo test lint bench reference
+.PHONY: run demo test campaign lint bench reference
 
 run: .venv/.run
 	$(BIN)/gcm-otel run $(ARGS)
@@ -13,6 +13,9 @@ demo: .venv/.run
 
 test: .venv/.dev
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+campaign: .venv/.dev
+	CAMPAIGN_FAULTS=$${CAMPAIGN_FAULTS:-1000} $(BIN)/pytest -s tests/campaign $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

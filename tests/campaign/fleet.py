@@ -1,0 +1,164 @@
+"""Real agents and a real actuator, each restarted when it dies, as a service manager would."""
+
+import contextlib
+import os
+import resource
+import signal
+import struct
+import threading
+from pathlib import Path
+
+import sqlalchemy
+
+from tests.campaign.network import TIMEOUT, Backend, Proxy
+from tests.support.actuator import Client, actuator_config, token
+from tests.support.fake_nvml import FakeNvml
+from tests.support.harness import GCM_OTEL, listening, process, wait_for, write_yaml
+
+PLENTY = 1_000_000
+# The action keeps its own record of each run, also while the actuator's disk is full.
+ACTION = 'ulimit -S -f unlimited; cat > "$(mktemp "$1/$GCM_REPAIR.XXXXXX")"; sleep 0.3'
+
+
+class Daemon:
+    def __init__(self, folder, verb, config, env=None):
+        self.log, self.exits = folder / "log", []
+        self._clock = folder / "clock"
+        self._clock.write_bytes(bytes(8))
+        self._command = [*GCM_OTEL, verb, "-c", write_yaml(folder / "config.yaml", config)]
+        self._env = {
+            **(env or {}),
+            "GCM_OTEL_STATE_DIR": str(folder / "state"),
+            "CAMPAIGN_CLOCK": str(self._clock),
+            "PYTHONPATH": str(Path(__file__).with_name("clock")),
+        }
+        self._stopping, self._started = threading.Event(), threading.Event()
+        self._keeper = threading.Thread(target=self._keep_running)
+
+    def __enter__(self):
+        self._keeper.start()
+        assert self._started.wait(30)
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        self._keeper.join()
+
+    def _keep_running(self):
+        while not self._stopping.is_set():
+            with process(self._command, self.log, self._env) as self.process:
+                self._started.set()
+                while self.process.poll() is None:
+                    if self._stopping.wait(0.05):
+                        return
+            if self.process.returncode != -signal.SIGKILL:
+                last_words = self.log.read_text(errors="replace").splitlines()[-3:]
+                self.exits.append(f"exit {self.process.returncode}: {last_words}")
+
+    def kill(self):
+        running = self.process.poll() is None
+        self.process.kill()
+        return running
+
+    def kill_child(self):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for file in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
+                for pid in file.read_text().split():
+                    os.kill(int(pid), signal.SIGKILL)
+                    return True
+        return False
+
+    def set_clock(self, offset):
+        with self._clock.open("r+b") as file:
+            file.write(struct.pack("q", offset))
+
+    def fill_disk(self, full):
+        """While it is full, every write of this process to a file fails."""
+        if self.process.poll() is not None:
+            return False
+        limits = (0 if full else resource.RLIM_INFINITY, resource.RLIM_INFINITY)
+        with contextlib.suppress(ProcessLookupError):
+            resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, limits)
+            return True
+        return False
+
+
+class Node(Daemon):
+    def __init__(self, folder, exporters):
+        (folder / "proc/sys/kernel/random").mkdir(parents=True)
+        (folder / "proc/sys/kernel/random/boot_id").write_text("boot-1")
+        (folder / "proc/uptime").write_text("86400 0")
+        self.name, self._kernel_log = folder.name, folder / "kern.log"
+        self._kernel_log.touch()
+        self.nvml = FakeNvml(folder, gpus=2)
+        self.faults = []
+        """The PCI address of each Xid that was logged."""
+        parts = {
+            "receivers": {
+                "kmsg": {"path": self._kernel_log, "poll_interval": "50ms"},
+                "nvml": {"interval": "250ms"},
+            },
+            "processors": {"xid": None, "classify": None},
+            "exporters": exporters,
+        }
+        service = {"cluster": "research", "node": self.name, "root": folder}
+        service |= {"telemetry_interval": "500ms", "flush_timeout": "2s"}
+        service["pipelines"] = {"health": {role: list(names) for role, names in parts.items()}}
+        super().__init__(folder, "run", {**parts, "service": service}, self.nvml.env)
+
+    def log_xid(self):
+        """Each is on an address of its own, so each must become a request of its own."""
+        domain, bus = divmod(len(self.faults), 256)
+        self.faults.append(f"{domain + 1:04x}:{bus:02x}:00")
+        with self._kernel_log.open("a") as log:
+            log.write(f"NVRM: Xid (PCI:{self.faults[-1]}): 119, Timeout waiting for GSP\n")
+
+
+class Fleet(contextlib.ExitStack):
+    """Without `postgres`, the actuator uses SQLite."""
+
+    def start(self, folder, size, postgres=None):
+        self.postgres, self.actions = postgres, folder / "actions"
+        self.actions.mkdir()
+        config = self._config(folder)
+        self.port = int(config["listen"].rpartition(":")[2])
+        self.api = Client(f"http://{config['listen']}")
+        url = config["database"].replace("postgresql:", "postgresql+psycopg:")
+        self.database = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
+        self.actuator = self.enter_context(Daemon(folder, "actuator", config))
+        self.nodes = [self._node(folder / f"n{number + 1:03}") for number in range(size)]
+        wait_for(lambda: listening(self.port), 60)
+        wait_for(lambda: len(self.rows("SELECT node FROM nodes")) == size, 60)
+
+    def rows(self, query):
+        with self.database.connect() as connection:
+            return connection.exec_driver_sql(query).all()
+
+    def _node(self, folder):
+        proxy, backend = self.enter_context(Proxy(self.port)), self.enter_context(Backend())
+        common = {"timeout": f"{int(TIMEOUT * 1000)}ms"}
+        actuator = {"endpoint": proxy.url, "token": token("agent"), "heartbeat": "500ms"}
+        metrics = {"endpoint": backend.url, "logs": False, "max_queued_scrapes": 8}
+        node = Node(folder, {"actuator": actuator | common, "otlphttp": metrics | common})
+        node.proxy, node.backend = proxy, backend
+        return self.enter_context(node)
+
+    def _config(self, folder):
+        """The rails are wide open: they would hide an action that wants to run twice."""
+        limits = ("concurrent", "unavailable", "per_node_per_day")
+        command = ["sh", "-c", ACTION, "action", self.actions]
+        cluster = {
+            "poll_interval": "100ms",
+            "actions": {"reboot": {"type": "command", "command": command, "new_boot": False}},
+            "validate": {"type": "command", "command": ["true"]},
+            "policy": {
+                "mode": "automatic",
+                "auto_approve": [{"action": "reboot"}],
+                "cooldown": "0s",
+                "limits": dict.fromkeys(limits, PLENTY),
+                "breaker": {"nodes": PLENTY},
+                "ladder": {"runs": PLENTY},
+            },
+        }
+        database = {"database": self.postgres.new_database()} if self.postgres else {}
+        return actuator_config(folder, cluster, **database)
