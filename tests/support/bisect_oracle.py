@@ -1,32 +1,36 @@
 """A simulated cluster that answers the bisect search, and checks each plan that it is given."""
 
 import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from gcm_otel.bisect.model import Figures, Finding, Plan, Problem, Round, Status, Subtask
 from gcm_otel.bisect.search import next_step
 
+Result = tuple[Status, Figures | None]
 
-def names(count):
+
+def names(count: int) -> tuple[str, ...]:
     return tuple(f"n{index}" for index in range(count))
 
 
 @dataclass
 class Cluster:
-    bad: tuple = ()
+    bad: tuple[str, ...] = ()
     shows_from: int = 1
     """The smallest group in which a bad node fails."""
-    links: tuple = ()
+    links: tuple[tuple[str, ...], ...] = ()
     chance: float = 1.0
     """How often the fault shows."""
     background: float = 0.0
     """How often any run fails for no reason."""
-    slow: tuple = ()
-    slow_links: tuple = ()
+    slow: tuple[str, ...] = ()
+    slow_links: tuple[tuple[str, ...], ...] = ()
     noise: float = 0.0
     rng: random.Random = field(default_factory=lambda: random.Random(0))
 
-    def __call__(self, group):
+    def __call__(self, group: Sequence[str]) -> Result:
         nodes = set(group)
         broken = len(nodes) >= self.shows_from and not nodes.isdisjoint(self.bad)
         broken = broken or any(nodes.issuperset(link) for link in self.links)
@@ -39,8 +43,11 @@ class Cluster:
         )
 
 
-def search(count, cluster, **settings) -> tuple[Finding, list[Round]]:
-    problem, rounds = Problem(nodes=names(count), **settings), []
+def search(
+    count: int, cluster: Callable[[Sequence[str]], Result], **settings: Any
+) -> tuple[Finding, list[Round]]:
+    problem = Problem(nodes=names(count), **settings)
+    rounds: list[Round] = []
     while isinstance(step := next_step(problem, rounds), Plan):
         used = [node for group in step.groups for node in group]
         assert used and len(used) == len(set(used))
