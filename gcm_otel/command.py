@@ -77,6 +77,8 @@ async def run_program(
             if not outlives_us:
                 _kill_group(child.pid)
             raise
+        if not outlives_us:
+            _kill_group(child.pid)  # Whatever it has left running.
         return Finished(command[0], code, _text(out, command[0]), _text(err, command[0]))
 
 

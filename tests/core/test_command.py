@@ -1,3 +1,4 @@
+import contextlib
 from pathlib import Path
 
 import pytest
@@ -24,8 +25,11 @@ async def test_a_missing_program_is_named():
         await run_program(["no-such-program"], 1)
 
 
-async def test_a_timeout_leaves_no_grandchild(tmp_path):
-    with pytest.raises(ProgramTimedOut):
-        await run_program(["sh", "-c", 'sleep 60 & echo $! > "$0"; wait', str(tmp_path / "pid")], 1)
+@pytest.mark.parametrize("ending", ["wait", "exit"])
+async def test_no_grandchild_is_left(tmp_path, ending):
+    with pytest.raises(ProgramTimedOut) if ending == "wait" else contextlib.nullcontext():
+        await run_program(
+            ["sh", "-c", f'sleep 60 & echo $! > "$0"; {ending}', str(tmp_path / "pid")], 1
+        )
     status = Path(f"/proc/{(tmp_path / 'pid').read_text().strip()}/status")
     await eventually(lambda: not status.exists() or "zombie" in status.read_text())
