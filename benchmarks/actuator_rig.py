@@ -19,6 +19,7 @@ from tests.support.actuator import token
 from tests.support.postgres import shared_postgres
 
 CLUSTER = "research"
+DATABASES = ("SQLite", "PostgreSQL")
 _NOTES = {hook_note.TOPIC: msgspec.to_builtins(hook_note.HookNote())}
 _HEADERS = (
     f"POST /v1/logs HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {token('agent')}\r\n"
@@ -26,14 +27,14 @@ _HEADERS = (
 )
 
 
-def databases(folder: Path) -> Iterator[tuple[str, str | None]]:
-    """A new one of each kind, by name. Its URL is None if it is not installed."""
-    yield "SQLite", f"sqlite:///{folder}/actuator.db"
+def new_database(kind: str, folder: Path) -> str | None:
+    """Its URL, or None if that kind is not installed."""
+    if kind == "SQLite":
+        return f"sqlite:///{folder}/actuator.db"
     try:
-        url = shared_postgres().new_database()
+        return shared_postgres().new_database()
     except (pytest.skip.Exception, pytest.fail.Exception):
-        url = None
-    yield "PostgreSQL", url
+        return None
 
 
 def scheduler(size: int) -> dict[str, str]:

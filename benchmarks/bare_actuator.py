@@ -14,7 +14,7 @@ from gcm_otel.actuator.store.database import IN_MEMORY, Database
 
 
 class NoDatabase(Database):
-    async def write(self, work: object) -> Any:
+    async def write(self, work: object, reads: object = ()) -> Any:
         return [], {}  # No news of repairs, and no answers to notes.
 
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks.actuator_rig import CLUSTER, Agent, databases, post, scheduler
+from benchmarks.actuator_rig import CLUSTER, DATABASES, Agent, new_database, post, scheduler
 from benchmarks.agent_rig import cpu_used, serving
 from benchmarks.harness import Row
 from tests.support.actuator import Client, actuator_config, actuator_process, token
@@ -168,9 +168,9 @@ def _ingest(folder: Path) -> Iterator[Row]:
     command = [sys.executable, "-m", "benchmarks.bare_actuator", file]
     with process(command, folder / "bare.log", cwd=REPOSITORY) as baseline:
         wait_for(lambda: listening(int(bare["listen"].rpartition(":")[2])))
-        for name, url in databases(folder):
+        for name in DATABASES:
             work, target = f"Durable ingest, {CLIENTS} clients, {name}", "at least 0.5x"
-            if url is None:
+            if (url := new_database(name, folder)) is None:
                 yield Row(work, "not installed", "", "", target, False)
                 continue
             config, ours, theirs = actuator_config(folder, cluster, database=url), [], []
