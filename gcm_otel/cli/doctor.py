@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from gcm_otel.cli.options import config_option, format_option
+from gcm_otel.cli.options import config_option, format_option, root_option
 from gcm_otel.cli.output import print_json, print_table
 from gcm_otel.config.agent import AgentConfig, load_agent_config
 from gcm_otel.doctor.model import Finding, Result
@@ -15,11 +15,7 @@ from gcm_otel.text import printable
 
 @click.command("doctor")
 @config_option
-@click.option(
-    "--root",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Where the node's /dev, /proc and /sys are.  [default: /]",
-)
+@root_option
 @format_option
 def command(config: Path | None, root: Path | None, output: str) -> int:
     """Show what this node cannot see or reach, and how to mend it.

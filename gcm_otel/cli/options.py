@@ -15,3 +15,8 @@ format_option = click.option(
     show_default=True,
     help="json prints one object a line.",
 )
+root_option = click.option(
+    "--root",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="Where the node's /dev, /proc and /sys are.  [default: /]",
+)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from gcm_otel.cli.options import config_option
+from gcm_otel.cli.options import config_option, root_option
 from gcm_otel.config.agent import AgentConfig, load_agent_config
 from gcm_otel.runtime.service import Service
 
@@ -16,11 +16,7 @@ log = logging.getLogger(__name__)
 @click.command("run")
 @config_option
 @click.option("--once", is_flag=True, help="Read each source to its end, flush and exit.")
-@click.option(
-    "--root",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="Where the node's /dev, /proc and /sys are.  [default: /]",
-)
+@root_option
 def command(config: Path | None, once: bool, root: Path | None) -> int:
     """Run the agent.
 
