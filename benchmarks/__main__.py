@@ -11,4 +11,5 @@ print("| Work | gcm-otel | Baseline | Ratio | Target | Met |\n|---|---|---|---|-
 for name in names:
     for row in importlib.import_module(f"benchmarks.bench_{name}").measure():
         cells = (row.work, row.ours, row.baseline, row.ratio, row.target)
-        print("|", " | ".join(cells), "| yes |" if row.met else "| no |", flush=True)
+        verdict = ("yes" if row.met else "no") if row.target else ""
+        print("|", " | ".join([*cells, verdict]), "|", flush=True)

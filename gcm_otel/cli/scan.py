@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import click
@@ -55,13 +56,14 @@ def command(
         for name in names:
             sources.append(source := LogSource(name, advance))
             unnamed = node or family(source.name)
-            for sighting in source:
+            for sighting in source.read(None if events else partial(review.absorb, unnamed)):
                 host = sighting.host or unnamed
                 review.add(host, sighting)
                 if isinstance(fault := sighting.finding, KernelFault):
                     if events:
                         _print_event(host, sighting, fault, output, first=not messages)
                     messages += fault.count
+    messages += review.absorbed
     alerts = review.finish()
     health = judge(alerts)
     if health is Health.HEALTHY and any(source.damage for source in sources):
