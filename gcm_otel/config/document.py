@@ -16,7 +16,11 @@ T = TypeVar("T")
 MAX_BYTES = 1 << 20
 MAX_VALUES = 100_000
 """Counted with aliases expanded, so that a small file cannot become a huge one."""
+MAX_TEXT = 16 << 20
+"""The characters of all values and their key paths, counted in the same way."""
+MAX_DEPTH = 100
 
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _VARIABLE = re.compile(r"\$\$|\$\{([^}]*)\}")
 _ENVIRONMENT = re.compile(r"env:(\w+)(?::-(.*))?", re.DOTALL)
 
@@ -70,7 +74,8 @@ def read_document(file: Path) -> Node:
 def parse_document(data: bytes | str, file: Path) -> Node:
     """`file` names the document in errors, and relative paths start from its folder."""
     try:
-        root = yaml.compose(data, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        _check_depth(data, file)
+        root = yaml.compose(data, _LOADER)
         return Node(None, file, 1) if root is None else _Builder(file).build(root, "", root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -91,6 +96,16 @@ def document_of(values: object, name: str) -> Node:
     return parse_document(text.replace("$", "$$"), Path(name))
 
 
+def _check_depth(data: bytes | str, file: Path) -> None:
+    """Older releases of PyYAML compose by recursion in C, and overflow the stack."""
+    depth = 0
+    for event in yaml.parse(data, _LOADER):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{file}: nested too deeply: {MAX_DEPTH} levels at most")
+
+
 def _below(path: str, step: str | int) -> str:
     if isinstance(step, int):
         return f"{path}[{step}]"
@@ -100,13 +115,11 @@ def _below(path: str, step: str | int) -> str:
 class _Builder:
     def __init__(self, file: Path) -> None:
         self.file = file
-        self.values = 0
+        self.values = self.text = 0
 
     def build(self, node: yaml.Node, path: str, named_at: yaml.Node) -> Node:
         here = Node(None, self.file, named_at.start_mark.line + 1, path)
-        self.values += 1
-        if self.values > MAX_VALUES:
-            raise here.error(f"a config may hold {MAX_VALUES:,} values at most")
+        self._count(node, here)
         value: Any = None
         if isinstance(node, yaml.MappingNode):
             value = self._mapping(node, path)
@@ -115,6 +128,16 @@ class _Builder:
         elif not node.tag.endswith(":null"):
             value = _VARIABLE.sub(lambda match: _expand(match, here), node.value)
         return Node(value, self.file, here.line, path, bool(getattr(node, "style", None)))
+
+    def _count(self, node: yaml.Node, here: Node) -> None:
+        self.values += 1
+        self.text += len(here.path) + len(node.value)
+        if self.values > MAX_VALUES:
+            raise here.error(f"a config may hold {MAX_VALUES:,} values at most")
+        if self.text > MAX_TEXT:
+            raise ConfigError(
+                f"{self.file}:{here.line}: a config may expand to {MAX_TEXT:,} characters at most"
+            )
 
     def _mapping(self, node: yaml.MappingNode, path: str) -> dict[str, Node]:
         merged: dict[str, Node] = {}
@@ -127,6 +150,7 @@ class _Builder:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(source, yaml.MappingNode):
                         raise at_key.error("only a mapping can be merged with <<")
+                    self._count(source, at_key)
                     merged = self._mapping(source, path) | merged
             elif key.value in own:
                 raise at_key.error(f'"{key.value}" is already set on line {own[key.value].line}')

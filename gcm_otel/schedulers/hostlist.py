@@ -1,7 +1,6 @@
 """Node names, and Slurm's notation for lists of them."""
 
 import itertools
-import math
 import re
 from collections.abc import Iterator
 from typing import Self
@@ -23,19 +22,27 @@ def is_node_name(name: str) -> bool:
 def expand(hostlist: str) -> list[str]:
     """`n[01-03,07],login` as names, in order and without repeats. Raises `ValueError`."""
     if _ITEM.sub("", hostlist).strip(", \t\r\n"):
-        raise ValueError(f'"{hostlist}" is not a hostlist: its brackets do not match')
+        raise ValueError(f"{_quoted(hostlist)} is not a hostlist: its brackets do not match")
     names: dict[str, None] = {}
+    room = MAX_NODES  # Repeats use it up too, since they cost as much time.
     for item in _ITEM.findall(hostlist):
+        choices, count = [], 1
         # Odd positions hold what stood between brackets.
-        parts = re.split(r"\[(.*?)\]", item, flags=re.DOTALL)
-        choices = [_numbers(p, hostlist) if i % 2 else [p] for i, p in enumerate(parts)]
-        if len(names) + math.prod(map(len, choices)) > MAX_NODES:
-            raise ValueError(f'"{hostlist}" names more than {MAX_NODES:,} nodes')
-        names.update(dict.fromkeys(map("".join, itertools.product(*choices))))
-    for name in names:
-        if not is_node_name(name):
-            raise ValueError(f'"{name}" is not a node name')
+        for i, part in enumerate(re.split(r"\[(.*?)\]", item, flags=re.DOTALL)):
+            choices.append(_numbers(part, hostlist) if i % 2 else [part])
+            count *= len(choices[-1])
+            if count > room:
+                raise ValueError(f"{_quoted(hostlist)} names more than {MAX_NODES:,} nodes")
+        room -= count
+        for name in map("".join, itertools.product(*choices)):
+            if not is_node_name(name):
+                raise ValueError(f"{_quoted(name)} is not a node name")
+            names[name] = None
     return list(names)
+
+
+def _quoted(text: str) -> str:
+    return f'"{text}"' if len(text) <= 300 else f'"{text[:300]}..."'
 
 
 def _numbers(ranges: str, hostlist: str) -> list[str]:
@@ -43,7 +50,9 @@ def _numbers(ranges: str, hostlist: str) -> list[str]:
         for text in ranges.split(","):
             match = _RANGE.fullmatch(text.strip())
             if match is None or int(match[1]) > int(match[2] or match[1]):
-                raise ValueError(f'"{hostlist}" is not a hostlist: "{text}" is not a rising range')
+                raise ValueError(
+                    f"{_quoted(hostlist)} is not a hostlist: {_quoted(text)} is not a rising range"
+                )
             for number in range(int(match[1]), int(match[2] or match[1]) + 1):
                 yield str(number).zfill(len(match[1]))
 
