@@ -1,0 +1,1 @@
+"""Fuzzing on demand. See docs/fuzzing.md."""
