@@ -1,5 +1,6 @@
 """The `gcm-otel` command. Each subcommand is imported only when it is used."""
 
+import gc
 import importlib
 import logging
 import os
@@ -70,6 +71,7 @@ def cli(verbose: bool) -> None:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(10_000)  # At the default of 700, start-up collects often and finds nothing.
     try:
         code = cli.main(prog_name="gcm-otel", standalone_mode=False)
         sys.stdout.flush()

@@ -7,6 +7,7 @@ and an operator needs the line.
 import enum
 import re
 import types
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -153,8 +154,13 @@ def _tagged(node: Node, structs: list[Any]) -> Any:
     return by_tag[tag]
 
 
+@cache
+def _fields(kind: Any) -> dict[str, msgspec.structs.FieldInfo]:
+    return {field.encode_name: field for field in msgspec.structs.fields(kind)}
+
+
 def _struct(node: Node, kind: Any) -> Any:
-    fields = {field.encode_name: field for field in msgspec.structs.fields(kind)}
+    fields = _fields(kind)
     written = _mapping(node)
     values = {}
     for key, item in written.items():
