@@ -102,7 +102,7 @@ class Agent:
 
 async def post(port: int, requests: Iterator[bytes]) -> None:
     """Send them in turn over one connection. It is bare, to leave the cores to the server."""
-    async with asyncio.timeout(60):
+    async with asyncio.timeout(300):
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         try:
             for request in requests:

@@ -12,6 +12,8 @@ from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.peers import hear_peers
 from gcm_otel.actuator.reports import Report
 from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.store.fleet import node_key
+from gcm_otel.actuator.store.rows import Key
 from gcm_otel.checks import hook_note
 from gcm_otel.events import Heartbeat
 
@@ -23,6 +25,12 @@ TOPICS: dict[str, tuple[type, Listener]] = {
     peers.TOPIC: (peers.Note, hear_peers),
 }
 """Each topic's type of note and its listener, which runs for every heartbeat and must be cheap."""
+
+
+def rows_read(reports: Sequence[Report]) -> list[Key]:
+    """Each heartbeat's own rows, which taking it in and answering its notes will read."""
+    beats = [(cluster, beat.node) for cluster, beat, _ in reports if isinstance(beat, Heartbeat)]
+    return [key for beat in beats for key in (node_key(*beat), hook_drains.HEARD.key(*beat))]
 
 
 def answer_notes(

@@ -13,7 +13,7 @@ from gcm_otel.actuator.bisections.model import FailedJob
 from gcm_otel.actuator.errors import Malformed, Refusal, UnsupportedType
 from gcm_otel.actuator.jobs import JobReport, read_job, take_jobs
 from gcm_otel.actuator.reports import Report, read_report, take_reports
-from gcm_otel.actuator.topics import answer_notes
+from gcm_otel.actuator.topics import answer_notes, rows_read
 from gcm_otel.events import REPLY_TYPE, Reply
 from gcm_otel.otlp.decode import decode_logs
 
@@ -61,7 +61,8 @@ async def ingest(call: Call) -> web.Response:
     if reports:
         clusters = call.site.clusters
         reply.outcomes, reply.notes = await call.site.database.write(
-            lambda db: (take_reports(db, clusters, reports), answer_notes(db, clusters, reports))
+            lambda db: (take_reports(db, clusters, reports), answer_notes(db, clusters, reports)),
+            rows_read(reports),
         )
     if jobs:
         await call.site.database.write(lambda db: take_jobs(db, jobs))

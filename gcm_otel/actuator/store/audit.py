@@ -9,6 +9,8 @@ from gcm_otel.actuator.model import AuditEvent, Repair
 from gcm_otel.actuator.store.rows import Rows, Where, matching, to_json
 from gcm_otel.actuator.store.schema import events
 
+_APPEND = insert(events)
+
 
 class AuditBook(Rows):
     def audit(
@@ -33,7 +35,7 @@ class AuditBook(Rows):
             detail=msgspec.to_builtins(detail or {}),
         )
         keys = {"cluster": cluster, "node": node, "repair_id": repair and repair.id}
-        self.connection.execute(insert(events), keys | {"at": self.now, "body": to_json(entry)})
+        self.connection.execute(_APPEND, keys | {"at": self.now, "body": to_json(entry)})
         self.appended = True
 
     def events(self, where: Where, after: int, limit: int) -> list[AuditEvent]:

@@ -7,11 +7,11 @@ holds when it commits, and audit entries become visible in the order of their nu
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy
 from alembic import command
@@ -22,15 +22,20 @@ from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError, SQLA
 
 from gcm_otel.actuator.errors import Unavailable
 from gcm_otel.actuator.store.ledger import Ledger
+from gcm_otel.actuator.store.rows import Key
 from gcm_otel.errors import InputError
 
 T = TypeVar("T")
-_Work = Callable[[Ledger], Any]
 
 IN_MEMORY = "sqlite://"
 MAX_WAITING_WRITES = 20_000
 WRITES_PER_COMMIT = 256
 _WRITE_LOCK = 0x67636D  # Any number that no other application takes as its advisory lock.
+
+
+class _Work(NamedTuple):
+    run: Callable[[Ledger], Any]
+    reads: Sequence[Key]
 
 
 class Database:
@@ -74,7 +79,9 @@ class Database:
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
             elif write:
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})")
-            yield Ledger(connection, self.clock())
+            ledger = Ledger(connection, self.clock())
+            yield ledger
+            ledger.flush()
 
     async def read(self, work: Callable[[Ledger], T]) -> T:
         def run() -> T:
@@ -83,15 +90,16 @@ class Database:
 
         return await self._on(self._readers, run)
 
-    async def write(self, work: Callable[[Ledger], T]) -> T:
+    async def write(self, work: Callable[[Ledger], T], reads: Sequence[Key] = ()) -> T:
         """Returns once the work is on disk. Work that waits together shares one commit.
 
         It may be run twice, after a rollback, so it must change nothing outside the ledger.
+        `reads` may name rows that it will ask for, to have them fetched with the others'.
         """
         if len(self._waiting) >= MAX_WAITING_WRITES:
             raise Unavailable("the database is not keeping up; try again")
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting.append((work, future))
+        self._waiting.append((_Work(work, reads), future))
         if self._committer is None or self._committer.done():
             self._committer = asyncio.create_task(self._commit_waiting())
         return await future
@@ -125,7 +133,8 @@ class Database:
         try:
             with _outages(), self.transaction() as ledger:
                 self.before_write(ledger)
-                results = [work(ledger) for work in works]
+                ledger.preload(key for work in works for key in work.reads)
+                results = [work.run(ledger) for work in works]
             return results, ledger.appended
         except Exception as error:
             if len(works) == 1 or isinstance(error, Unavailable):

@@ -1,7 +1,7 @@
 """Repairs, and the actions that they have carried out."""
 
 import msgspec
-from sqlalchemy import bindparam, func, insert, select, union, update
+from sqlalchemy import bindparam, func, insert, literal_column, select, true, union, update
 
 from gcm_otel.actuator.model import Repair, Run, State, Step
 from gcm_otel.actuator.store.audit import AuditBook
@@ -9,7 +9,7 @@ from gcm_otel.actuator.store.rows import Where, matching, to_json
 from gcm_otel.actuator.store.schema import repairs, runs
 from gcm_otel.schedulers.base import Cordon
 
-_OPEN = [state.value for state in State if state.is_open]
+_IS_OPEN = repairs.c.state.in_([literal_column(f"'{s.value}'") for s in State if s.is_open])
 MAX_HISTORY = 200
 """Lines kept in a repair itself. The audit has them all."""
 
@@ -17,9 +17,23 @@ _REPAIR = select(repairs.c.body).where(repairs.c.id == bindparam("id"))
 _OPEN_REPAIR = select(repairs.c.body).where(
     repairs.c.cluster == bindparam("cluster"),
     repairs.c.node == bindparam("node"),
-    repairs.c.state.in_(_OPEN),
+    _IS_OPEN,
 )
 _UPDATE_REPAIR = update(repairs).where(repairs.c.id == bindparam("repair_id"))
+_INSERT_REPAIR = insert(repairs)
+
+# Building a union costs far more than running it.
+_HERE = select(repairs.c.body, repairs.c.sequence).where(repairs.c.cluster == bindparam("cluster"))
+_CURRENT, _CURRENT_ON_NODE = (
+    union(rows.where(_IS_OPEN), rows.where(repairs.c.holding == true())).order_by("sequence")
+    for rows in (_HERE, _HERE.where(repairs.c.node == bindparam("node")))
+)
+_RECENT = select(runs.c.body, runs.c.sequence).where(
+    runs.c.cluster == bindparam("cluster"), runs.c.at > bindparam("since")
+)
+_RUNS = union(
+    *(_RECENT.where(runs.c[name] == bindparam(name)) for name in ("node", "machine"))
+).order_by("sequence")
 
 
 class RepairBook(AuditBook):
@@ -43,13 +57,10 @@ class RepairBook(AuditBook):
 
     def current_repairs(self, cluster: str, node: str | None = None) -> list[Repair]:
         """The open repairs, and the closed ones that still hold a cordon; oldest first."""
-        here = [repairs.c.cluster == cluster, *([repairs.c.node == node] if node else [])]
-        rows = select(repairs.c.body, repairs.c.sequence).where(*here)
-        both = union(rows.where(repairs.c.state.in_(_OPEN)), rows.where(repairs.c.holding == True))  # noqa: E712
-        return self._all(Repair, both.order_by("sequence"))
+        return self._all(Repair, _CURRENT_ON_NODE if node else _CURRENT, cluster=cluster, node=node)
 
     def clusters_with_open_repairs(self) -> list[str]:
-        query = select(repairs.c.cluster).where(repairs.c.state.in_(_OPEN)).distinct()
+        query = select(repairs.c.cluster).where(_IS_OPEN).distinct()
         return list(self.connection.scalars(query))
 
     def action_times(self, cluster: str, node: str, since: float) -> list[float]:
@@ -90,17 +101,13 @@ class RepairBook(AuditBook):
         }
         if repair.version == 1:
             keys = {"id": repair.id, "cluster": repair.cluster, "node": repair.node}
-            self.connection.execute(insert(repairs), row | keys)
+            self.connection.execute(_INSERT_REPAIR, row | keys)
         else:
             self.connection.execute(_UPDATE_REPAIR, row | {"repair_id": repair.id})
 
     def runs(self, cluster: str, node: str, machine: str, since: float) -> list[Run]:
         """The actions carried out on the node or on the machine, oldest first."""
-        rows = select(runs.c.body, runs.c.sequence).where(
-            runs.c.cluster == cluster, runs.c.at > since
-        )
-        both = union(rows.where(runs.c.node == node), rows.where(runs.c.machine == machine))
-        return self._all(Run, both.order_by("sequence"))
+        return self._all(Run, _RUNS, cluster=cluster, node=node, machine=machine, since=since)
 
     def add_run(self, run: Run) -> None:
         keys = {"cluster": run.cluster, "node": run.node, "machine": run.machine, "at": run.at}

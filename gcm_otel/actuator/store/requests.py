@@ -11,6 +11,18 @@ from gcm_otel.actuator.store.schema import requests
 from gcm_otel.events import RepairOutcome
 
 _REQUEST = select(requests.c.repair_id).where(requests.c.key == bindparam("key"))
+# Given the cluster too, SQLite would go by `requests_by_time` and read all of its history.
+_FOR_ALERTS = (
+    select(requests)
+    .where(requests.c.alert_id.in_(bindparam("alert_ids", expanding=True)))
+    .order_by(requests.c.received_at)
+)
+_REMEMBER = insert(requests)
+_ASKING = select(func.count(distinct(requests.c.node))).where(
+    requests.c.cluster == bindparam("cluster"),
+    requests.c.received_at > bindparam("since"),
+    requests.c.counted,
+)
 
 
 class RequestBook(Rows):
@@ -33,13 +45,10 @@ class RequestBook(Rows):
             "received_at": self.now,
             "counted": counted,
         }
-        self.connection.execute(insert(requests), row)
+        self.connection.execute(_REMEMBER, row)
 
     def nodes_asking(self, cluster: str, since: float) -> int:
-        query = select(func.count(distinct(requests.c.node))).where(
-            requests.c.cluster == cluster, requests.c.received_at > since, requests.c.counted
-        )
-        return self.connection.scalar(query) or 0
+        return self.connection.scalar(_ASKING, {"cluster": cluster, "since": since}) or 0
 
     def move_requests(self, keys: Collection[str], repair_id: str) -> None:
         moved = update(requests).where(requests.c.key.in_(keys)).values(repair_id=repair_id)
@@ -61,11 +70,8 @@ class RequestBook(Rows):
 
     def outcomes(self, cluster: str, alert_ids: Collection[str]) -> list[RepairOutcome]:
         """The news for these alerts. One whose repair is still under way has none."""
-        query = select(requests).where(
-            requests.c.alert_id.in_(alert_ids), requests.c.cluster == cluster
-        )
-        rows = self.connection.execute(query.order_by(requests.c.received_at))
-        latest = {row.alert_id: row for row in rows}
+        rows = self.connection.execute(_FOR_ALERTS, {"alert_ids": list(alert_ids)})
+        latest = {row.alert_id: row for row in rows if row.cluster == cluster}
         news = []
         for alert_id in alert_ids:
             if (row := latest.get(alert_id)) is None:
