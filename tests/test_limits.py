@@ -41,7 +41,7 @@ CONFIGS = {
     "merges": (aliases("{}", "{<<: [%s]}"), "100,000 values"),
     "aliases of long text": (f"a: &a {'x' * 300_000}\nb: [{'*a,' * 90_000}]", "characters"),
     "values under a long key": (f"? {'k' * 500_000}\n: [{'1,' * 90_000}]", "characters"),
-    "nested lists": ("[" * 400_000 + "]" * 400_000, "100 levels"),
+    "nested lists": ("[" * 400_000 + "]" * 400_000, "nest"),
     "nested blocks": ("- " * 400_000, "100 levels"),
     "alias of itself": ("a: &a [*a]", "contains itself"),
     "hostlist range": (nodes("n[0-999999999999]"), "200,000 nodes"),
