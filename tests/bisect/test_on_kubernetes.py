@@ -227,6 +227,7 @@ async def test_a_group_runs_on_its_nodes_under_our_cordon_and_keeps_its_logs(wor
         "/api/v1/nodes/n2",
         {"spec": {"taints": [{"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}]}},
     )
+    world.cluster.set_condition("n2", "Degraded", True, message="xid 79")
     launcher, log = world.launcher(command=["echo", "$(HOME)"]), tmp_path / "log"
     assert await launcher.precheck(NODES) == []
     await launcher.lock(60)

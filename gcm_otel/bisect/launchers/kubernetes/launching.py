@@ -90,7 +90,8 @@ class KubernetesLauncher:
         ready, degraded = node.condition("Ready"), node.condition("Degraded")
         if not ready or ready.status != "True":
             found.append("it is NotReady")
-        if degraded and degraded.status == "True":
+        # What the actuator took out of service is just what someone wants to diagnose.
+        if degraded and degraded.status == "True" and node.cordon is not Cordon.OURS:
             found.append(f"it is Degraded ({degraded.message or degraded.reason})")
         if node.cordon is Cordon.FOREIGN:
             found.append(node.reason)
