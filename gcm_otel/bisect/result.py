@@ -22,6 +22,8 @@ class Result(msgspec.Struct, kw_only=True, rename="camel"):
     rounds: list[Round] = []
     conclusion: str
     recommendation: str = ""
+    holding: bool = False
+    """Subtasks or locks may remain."""
     repairs: list[str] = []
     """The repairs that this command requested."""
 
@@ -36,6 +38,7 @@ def result_of(session: Session) -> Result:
         nodes=list(session.problem.nodes),
         job=session.workload.job,
         rounds=session.rounds,
+        holding=session.holding,
         conclusion="None yet.",
     )
     if finding := session.finding:

@@ -220,7 +220,8 @@ class Run:
         except OSError as error:
             log.error("cannot store the session: %s", explain(error))
         try:
-            if self._announced:
+            # Told of the end, the actuator would think a person freed a node left resumed.
+            if self._announced and not self.session.holding:
                 await self._publish(0)
         except InputError as error:
             log.warning("the actuator was not told of the end, so its lock will expire: %s", error)

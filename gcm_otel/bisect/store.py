@@ -59,7 +59,8 @@ class Folder:
     @classmethod
     def create(cls, name: str) -> Self:
         try:
-            (root() / name / "logs").mkdir(parents=True)
+            # A script can print its environment, as `set -x` does.
+            (root() / name / "logs").mkdir(0o700, parents=True)
         except OSError as error:
             raise InputError(f"cannot store the session: {explain(error)}") from None
         return cls(root() / name)

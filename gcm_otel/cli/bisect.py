@@ -127,7 +127,7 @@ def start(
     """Run COMMAND on ever smaller groups of nodes, and follow the fault.
 
     Without COMMAND, --job runs the job's own command and --nodes the built-in probe.
-    Exits 0 with a conclusion, 1 without one, and 3 if it was refused.
+    Exits 0 with a conclusion, 1 without one or if locks remain, and 3 if it was refused.
     """
     with contextlib.ExitStack() as stack:
         folder = None
@@ -141,8 +141,17 @@ def start(
         uplink = reach()
         if session.finding is None:
             asyncio.run(_carry_out(Run(session, uplink), folder, yes))
+        elif folder and session.holding:
+            _release(folder, session, uplink)
     status = _report(session, output, uplink, request_repair)
-    return status or int(session.finding is None or session.finding.outcome == "inconclusive")
+    finding = session.finding
+    return status or int(session.holding or finding is None or finding.outcome == "inconclusive")
+
+
+def _release(folder: Folder, session: Session, uplink: Uplink | None) -> None:
+    run = Run(session, uplink)
+    run.folder = folder
+    asyncio.run(run.clear())
 
 
 def _new_session(
@@ -222,7 +231,10 @@ def _confirm_stopping(session: Session, job: OriginalJob, yes: bool) -> None:
 def _report(session: Session, output: str, uplink: Uplink | None, action: str | None) -> int:
     """The result is printed even if the actuator refuses the repair."""
     result, refusal = result_of(session), None
-    if uplink and action and session.finding:
+    if action and session.finding and session.holding:
+        advice = f"gcm-otel bisect clear {session.id}"
+        refusal = InputError(f"the session has not released its nodes (see {advice})")
+    elif uplink and action and session.finding:
         try:
             uplink.publish(session, 0)
             result.repairs = uplink.request_repair(session, action)
@@ -325,11 +337,9 @@ def clear(reach: _Reach, name: str | None, output: str) -> int:
         if folder.in_use():
             folder.clear_request.touch()
         with folder.owned(CLEAR_SECONDS):
-            run = Run(folder.load(), uplink)
-            run.folder = folder
-            asyncio.run(run.clear())
-        if run.session.holding:
+            _release(folder, session := folder.load(), uplink)
+        if session.holding:
             status = status or 1
         else:
-            tell(output, result_of(run.session), f"Cleared {run.session.id}.")
+            tell(output, result_of(session), f"Cleared {session.id}.")
     return status

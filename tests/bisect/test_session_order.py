@@ -141,6 +141,28 @@ def test_a_failed_release_is_made_up_by_clear(world):
     assert world.calls.count("release") == 2
 
 
+def test_the_actuator_hears_of_the_end_only_once_the_nodes_are_released(world):
+    world.faults["release", 1] = ComponentError("no answer")
+    done = start("--yes", "--cluster", "c", "--request-repair", "reboot")
+    result = json.loads(done.stdout)
+    assert (result["faultyNode"], result["holding"], result["repairs"]) == (["n2"], True, [])
+    assert "has not released its nodes" in done.stderr
+    assert "publish concluded" not in world.calls
+    again = ["start", "--resume", result["id"], "--cluster", "c"]
+    assert CliRunner().invoke(bisect.command, again, standalone_mode=False).return_value == 0
+    assert world.calls[-2:] == ["release", "publish concluded"]
+
+
+def test_a_conclusion_with_locks_left_is_no_success(world):
+    world.faults["release", 1] = ComponentError("no answer")
+    assert start("--yes").return_value == 1
+
+
+def test_only_the_owner_can_read_a_session_and_its_logs(world, tmp_path):
+    folder = tmp_path / "bisect" / json.loads(start("--yes").stdout)["id"]
+    assert [(folder / name).stat().st_mode & 0o077 for name in ("session.json", "logs")] == [0, 0]
+
+
 def test_figures_are_means_and_what_is_no_number_is_left_out():
     text = """0: GCM_RESULT {"bandwidth_gbps": 10, "tflops": 1, "mfu": NaN}
     GCM_RESULT {"bandwidth_gbps": 30, "tflops": true, "mfu": "1"} GCM_RESULT {broken}"""

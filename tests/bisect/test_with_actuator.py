@@ -301,6 +301,16 @@ sys.exit("the launcher broke" if sys.argv[2] == "start" else 0)
 """
 
 
+def test_a_child_that_concluded_but_could_not_release_is_cleared(start, monkeypatch, tmp_path):
+    stored = msgspec.json.encode(msgspec.structs.replace(concluded(), holding=True)).decode()
+    monkeypatch.setattr(runner, "PROGRAM", [sys.executable, "-Sc", STAND_IN, stored])
+    api = start("automatic", auto_approve=True)
+    fail_job(api)
+    ended = bisection(api, "done")
+    assert (tmp_path / "bisections" / ended["id"] / "calls").read_text() == "start\nclear\n"
+    assert "locks may remain" in ended["note"]
+
+
 @pytest.mark.parametrize("concludes", [True, False])
 def test_the_childs_stored_session_decides_the_end(start, monkeypatch, tmp_path, concludes):
     stored = msgspec.json.encode(concluded() if concludes else session()).decode()

@@ -91,7 +91,7 @@ class Bisector:
         except ComponentError as error:
             ending = str(error)
         session = await self._session_of(bisection)
-        if session and session.state != "concluded":
+        if session and (session.holding or session.state != "concluded"):
             try:
                 clear = [*PROGRAM, "clear", session.id]
                 cleared = await run_program(clear, trigger.CLEAR_SECONDS, env, outlives_us=True)
@@ -160,4 +160,5 @@ def _close(
         )
         if repair := intake.submit(ledger, cluster, node, fault).repair:
             bisection.repairs.append(repair.id)
-    model.enter(ledger, bisection, Stage.DONE, ACTUATOR, session.finding.conclusion)
+    note = session.finding.conclusion + " Its subtasks or locks may remain." * session.holding
+    model.enter(ledger, bisection, Stage.DONE, ACTUATOR, note)
