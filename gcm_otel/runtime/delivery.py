@@ -17,6 +17,10 @@ EVENTS_PER_REQUEST = 256
 MAX_RETRY_AFTER = 300.0
 
 
+class _NoAnswer(ComponentError):
+    pass
+
+
 class Lane:
     """Sends one kind of signal, in order, and never gives up on an outage."""
 
@@ -64,7 +68,7 @@ class Lane:
             async with asyncio.timeout(timeout):
                 await export
         except TimeoutError:
-            raise ComponentError(f"no answer within {timeout}") from None
+            raise _NoAnswer(f"no answer within {timeout}") from None
         except Rejected as rejection:
             self._exporter.status.fail(f"rejected: {rejection}", self.name)
             return rejection
@@ -98,6 +102,7 @@ class Delivery:
         self.exporter = exporter
         self.outbox = Outbox(state, config.max_queued_events, exporter.durable)
         self._state = state
+        self._portion = EVENTS_PER_REQUEST
         self._scrapes: deque[Batch] = deque()
         self.events = Lane("events", exporter, self.outbox.__len__, self._send_events)
         self.metrics = Lane("metrics", exporter, self._scrapes.__len__, self._send_metrics)
@@ -128,12 +133,18 @@ class Delivery:
             self._scrapes.popleft()
 
     async def _send_events(self) -> None:
-        entries = self.outbox.oldest(EVENTS_PER_REQUEST)
+        entries = self.outbox.oldest(self._portion)
         if self.exporter.durable:
             # Stored first, so that a crash sends the same event again and not a new one. If
             # the disk is failing, the event is all the more urgent and goes out regardless.
             await self._state.synced()
-        await self._send_entries(entries)
+        try:
+            await self._send_entries(entries)
+        except _NoAnswer:
+            # A busy receiver may never get through this many in time, however often it is asked.
+            self._portion = max(len(entries) // 2, 1)
+            raise
+        self._portion = min(self._portion + self._portion // 4 + 1, EVENTS_PER_REQUEST)
 
     async def _send_entries(self, entries: list[Entry]) -> None:
         export = self.exporter.export_events([entry.event for entry in entries])

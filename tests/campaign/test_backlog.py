@@ -1,0 +1,34 @@
+import asyncio
+from types import SimpleNamespace
+
+from gcm_otel.component import ExporterConfig
+from gcm_otel.config import Duration
+from gcm_otel.health import ComponentStatus
+from gcm_otel.runtime.delivery import Delivery
+from gcm_otel.runtime.state import StateStore
+from gcm_otel.signals import Batch, Event
+from tests.support.harness import eventually
+
+
+async def test_a_backlog_that_is_too_much_for_one_timeout_goes_in_smaller_parts():
+    taken = []
+
+    async def export_events(events):
+        await asyncio.sleep(60 if len(events) > 100 else 0)
+        taken.extend(events)
+
+    exporter = SimpleNamespace(
+        config=ExporterConfig(timeout=Duration(0.2)),
+        context=SimpleNamespace(),
+        status=ComponentStatus("busy"),
+        durable=True,
+        wants=bool,
+        export_events=export_events,
+    )
+    delivery = Delivery(exporter, StateStore().scope("outbox"))
+    events = [Event(name="note", body=str(number), time_ns=1) for number in range(300)]
+    delivery.offer(Batch("test", events=events))
+    sending = asyncio.create_task(delivery.events.run())
+    await eventually(lambda: not delivery.outbox, 15)
+    sending.cancel()
+    assert taken == events
