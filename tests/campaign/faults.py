@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import signal
 import socket
 import threading
 import time
@@ -10,9 +11,10 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from gcm_otel.actuator.leadership import LEASE_SECONDS
 from tests.support.actuator import token
 
-PER_SECOND = 8
+PER_SECOND = 12
 XIDS_PER_FAULT = 0.4
 JUMPS = (-86400, -3600, -30, 30, 3600, 86400)
 
@@ -31,6 +33,23 @@ def _for(seconds, undo):
         time.sleep(seconds)
     finally:
         undo()
+
+
+def _kill_agent(draw):
+    """Mostly one that is at work: a busy machine could else keep it starting for ever."""
+    return (draw.seconds < 0.4 or draw.node.signal_child(0)) and draw.node.kill()
+
+
+def _kill_actuator(draw):
+    """In mid-action if one comes soon, and only once it has had the time to act since the last."""
+    fleet, deadline = draw.fleet, time.monotonic() + draw.seconds
+    if time.monotonic() < fleet.spared_until:
+        return False
+    before = len(list(fleet.actions.iterdir()))
+    while len(list(fleet.actions.iterdir())) == before and time.monotonic() < deadline:
+        time.sleep(0.02)
+    fleet.spared_until = time.monotonic() + 3 * LEASE_SECONDS
+    return fleet.actuator.kill()
 
 
 def _outage(server, draw):
@@ -77,8 +96,8 @@ def _reply(server, fault):
 
 
 FAULTS = {
-    "agent: kill -9": (8, lambda draw: draw.node.kill()),
-    "agent: kill -9 of the NVML child": (8, lambda draw: draw.node.kill_child()),
+    "agent: kill -9": (8, _kill_agent),
+    "agent: kill -9 of the NVML child": (8, lambda draw: draw.node.signal_child(signal.SIGKILL)),
     "agent: full disk": (8, lambda draw: _full_disk(draw.node, draw)),
     "agent: clock jump": (8, lambda draw: _clock_jump(draw.node, draw)),
     "agent: actuator unreachable": (4, lambda draw: _outage(draw.node.proxy, draw)),
@@ -88,7 +107,7 @@ FAULTS = {
         for peer, server, weight in [("actuator", "proxy", 5), ("backend", "backend", 4)]
         for fault in ("slow", "truncated", "partial", "lost")
     },
-    "actuator: kill -9": (1, lambda draw: draw.fleet.actuator.kill()),
+    "actuator: kill -9": (2, _kill_actuator),
     "actuator: full disk": (1, lambda draw: _full_disk(draw.fleet.actuator, draw)),
     "actuator: clock jump": (2, lambda draw: _clock_jump(draw.fleet.actuator, draw)),
     "actuator: database outage": (1, _database_outage),

@@ -60,11 +60,11 @@ class Daemon:
         self.process.kill()
         return running
 
-    def kill_child(self):
+    def signal_child(self, number):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             for file in Path(f"/proc/{self.process.pid}/task").glob("*/children"):
                 for pid in file.read_text().split():
-                    os.kill(int(pid), signal.SIGKILL)
+                    os.kill(int(pid), number)
                     return True
         return False
 
@@ -120,6 +120,7 @@ class Fleet(contextlib.ExitStack):
     def start(self, folder, size, postgres=None):
         self.postgres, self.actions = postgres, folder / "actions"
         self.actions.mkdir()
+        self.spared_until = 0.0
         config = self._config(folder)
         self.port = int(config["listen"].rpartition(":")[2])
         self.api = Client(f"http://{config['listen']}")

@@ -80,6 +80,7 @@ def test_no_request_is_lost_and_no_action_runs_twice(fleet):
 
     assert [node.exits for node in fleet.nodes] == [[]] * AGENTS
     assert [end for end in fleet.actuator.exits if "database" not in end] == []
+    assert "Connection lost" not in fleet.actuator.log.read_text(errors="replace")
     for node in fleet.nodes:  # No killed agent has left its child behind.
         assert len(set(users(node.nvml)) - {os.getpid()}) <= 1
 

@@ -53,7 +53,7 @@ class Call:
             data = await self.request.read()
         except web.HTTPRequestEntityTooLarge:
             raise too_large from None
-        except web.RequestPayloadError as error:
+        except (web.RequestPayloadError, ConnectionError) as error:
             raise Malformed(f"the body is cut short or malformed: {error}") from None
         encoding = self.request.headers.get("Content-Encoding", "identity").lower()
         if encoding == "identity":
