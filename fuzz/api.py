@@ -13,6 +13,8 @@ _SETTINGS = """\
 [parameters]
 "path.cluster" = "research"
 "path.node" = "n001"
+"body.cluster" = "research"
+"body.node" = "n001"
 """
 
 
@@ -34,7 +36,9 @@ def main() -> int:
             ]
             code = subprocess.run(command, cwd=folder, env=os.environ | env).returncode
             log = actuator.log.read_text()
-            if "Traceback" in log or actuator.process.poll() is not None:
+            # aiohttp logs a traceback with the 400 that it gives for broken HTTP.
+            failures = log.count("Traceback") - log.count("BadHttpMessage: 400")
+            if failures or actuator.process.poll() is not None:
                 print(f"The actuator stopped, or logged a traceback:\n{log[-8000:]}")
                 return 1
             return code
