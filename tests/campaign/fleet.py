@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import struct
+import subprocess
 import threading
 from pathlib import Path
 
@@ -46,9 +47,15 @@ class Daemon:
 
     def _keep_running(self):
         while not self._stopping.is_set():
-            with process(self._command, self.log, self._env) as self.process:
+            # Through a pipe, so that its last words are kept also while its disk is full.
+            with (
+                self.log.open("ab") as log,
+                subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=log) as scribe,
+                process(self._command, Path(f"/dev/fd/{scribe.stdin.fileno()}"), self._env) as run,
+            ):
+                self.process = run
                 self._started.set()
-                while self.process.poll() is None:
+                while run.poll() is None:
                     if self._stopping.wait(0.05):
                         return
             if self.process.returncode != -signal.SIGKILL:
