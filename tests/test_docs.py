@@ -15,7 +15,7 @@ def test_the_reference_is_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", re.sub("`.*?`", "", page.read_text()))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tempfile
 
 from tests.support.backends import SERVERS, program
 from tests.support.harness import REPOSITORY
@@ -12,8 +13,9 @@ NAME = "gcm-otel"
 
 def helm(*arguments, kubeconfig=os.devnull):
     command = [program("helm", SERVERS / "kube/bin"), *map(str, arguments), f"--namespace={NAME}"]
-    env = {"KUBECONFIG": str(kubeconfig), "HOME": "/nonexistent"}
-    return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    with tempfile.TemporaryDirectory() as home:  # It writes its cache there.
+        env = {"KUBECONFIG": str(kubeconfig), "HOME": home}
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
 
 
 def settings(*values):

@@ -87,7 +87,7 @@ async def test_one_agent_reads_all_nodes_and_lets_a_deleted_one_go(cluster, watc
 
 
 async def test_a_selector_picks_nodes(cluster, watch, monkeypatch):
-    monkeypatch.setenv("KUBECONFIG", f"/nonexistent:{cluster.kubeconfig}")
+    monkeypatch.setenv("KUBECONFIG", f"{cluster.kubeconfig}.absent:{cluster.kubeconfig}")
     batch = await watch(selector={"pool": "gpu"}).read()
     assert {series.attributes["gcm.node"] for series in batch.series} == {"n002"}
     rig = watch(selector={"pool": "typo"})
