@@ -248,7 +248,8 @@ def test_a_reboot_by_command_that_surprises_slurm_still_ends_in_service(slurm, t
         wait_for(lambda: slurm.node_state("n8") == "down+drain")
         (tmp_path / "well").touch()
         reaches(api, "done")
-    wait_for(lambda: slurm.node_state("n8") == "idle")
+    # Slurm marks a node that it has resumed as not responding until its next ping.
+    wait_for(lambda: slurm.node_state("n8") in ("idle", "idle+not_responding"))
     assert slurm.reboots() == {}
 
 

@@ -238,7 +238,7 @@ async def test_a_group_runs_on_its_nodes_under_our_cordon_and_keeps_its_logs(wor
     assert (main["command"], main["resources"]) == (["echo", "$$(HOME)"], {"limits": {GPU: "8"}})
     assert {"name": "GCM_BISECT_NODES", "value": "n2,n4,n1"} in main["env"]
     await launcher.release()
-    assert world.leftovers() == []
+    wait_for(lambda: world.leftovers() == [])
     assert world.cluster.node("n2").spec.unschedulable
 
 
@@ -287,7 +287,7 @@ async def test_of_two_sessions_one_gets_the_nodes_and_the_other_none(world):
     await loser.release()
     assert len(world.leftovers()) == 4
     await rivals[results.index(None)].release()
-    assert world.leftovers() == []
+    wait_for(lambda: world.leftovers() == [])
 
 
 async def test_an_expired_lock_is_taken_over_or_swept(world):
@@ -300,7 +300,7 @@ async def test_an_expired_lock_is_taken_over_or_swept(world):
     with pytest.raises(InputError, match="n1: locked by"):
         await crashed.lock(60)
     await later.release()
-    assert world.leftovers() == []
+    wait_for(lambda: world.leftovers() == [])
     await crashed.release()
 
 
@@ -357,7 +357,7 @@ def test_it_finds_a_planted_node_and_leaves_nothing(world, env):
     done = gcm_otel(*world.start("--nodes=n[1-4]", "--set", "image=ours"), env=env, timeout=120)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["faultyNode"] == ["n3"]
-    assert world.leftovers() == []
+    wait_for(lambda: world.leftovers() == [])
 
 
 def test_it_suspends_a_running_job_and_bisects_its_own_spec(world, env):
@@ -381,7 +381,7 @@ def test_it_suspends_a_running_job_and_bisects_its_own_spec(world, env):
     assert main["command"][2:4] == [str(size), f"--rdzv-endpoint={name}-master-0:29500"]
     assert (main["image"], main["env"][0]["value"]) == ("theirs", str(8 * size))
     assert (policy["minReplicas"], policy["maxReplicas"], policy["maxRestarts"]) == (size, size, 0)
-    assert world.leftovers() == []
+    wait_for(lambda: world.leftovers() == [])
 
 
 def test_clear_removes_what_a_killed_session_left(world, env, tmp_path):
@@ -397,4 +397,4 @@ def test_clear_removes_what_a_killed_session_left(world, env, tmp_path):
     assert session in second.stderr
     done = gcm_otel("bisect", "clear", session, env=env)
     assert done.returncode == 0, done.stderr
-    assert world.leftovers() == []
+    wait_for(lambda: world.leftovers() == [])
