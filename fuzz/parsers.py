@@ -1,11 +1,12 @@
 """Runs one target under atheris: `python -m fuzz.parsers TARGET [libFuzzer options]`."""
 
+import logging
 import sys
 from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["gcm_otel"]):
+with atheris.instrument_imports(include=["gcm_otel", "prometheus_client"]):
     from .targets import TARGETS
 
 
@@ -19,11 +20,12 @@ def main() -> None:
     corpus = folder / "corpus"
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(target.seeds):
-        (corpus / f"seed-{number}").write_text(seed)
+        (corpus / f"seed-{number}").write_bytes(seed)
 
     def test_one(data: bytes) -> None:
         target.run(data)
 
+    logging.disable(logging.WARNING)
     # Of two equal options, the later wins.
     defaults = ["-max_total_time=30", "-timeout=10", f"-artifact_prefix={folder}/"]
     atheris.Setup([program, *defaults, *options, str(corpus)], test_one)

@@ -5,23 +5,27 @@ atheris.
 """
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
 
 from gcm_otel.actuator.config import ActuatorConfig
+from gcm_otel.bisect.figures import read_output
+from gcm_otel.checks.dcgm_output import read_diagnosis, read_discovery
 from gcm_otel.checks.suite import Suite
 from gcm_otel.config.agent import decode_agent_config
 from gcm_otel.config.document import parse_document
-from gcm_otel.errors import ConfigError
+from gcm_otel.errors import ComponentError, ConfigError
 from gcm_otel.kernel.lines import LineSplitter, Tally
 from gcm_otel.kernel.reader import LogReader, Sighting
+from gcm_otel.receivers.dcgm.exporter import parse as parse_dcgm_page
+from gcm_otel.receivers.npd.parse import parse as parse_npd_page
 from gcm_otel.schedulers.hostlist import MAX_NODES, expand, is_node_name
-from gcm_otel.schedulers.slurm import textual
+from gcm_otel.schedulers.slurm import structured, textual
 
 from . import seeds
+from .ingest import otlp
 
 _NOW_NS = 1_750_000_000 * 10**9
 _TABLES = (
@@ -59,6 +63,15 @@ def slurm(data: bytes) -> bool:
     return bool(found)
 
 
+def slurm_json(data: bytes) -> bool:
+    text = data.decode(errors="replace")
+    found: list[object] = []
+    for parse in (structured.nodes, structured.queue, structured.runs):
+        with contextlib.suppress(ValueError):
+            found += parse(text)
+    return bool(found)
+
+
 def hostlist(data: bytes) -> bool:
     """What comes out is safe for a command line, and reads back as itself."""
     try:
@@ -87,15 +100,53 @@ def config(data: bytes) -> bool:
     return bool(found)
 
 
-@dataclass(frozen=True, slots=True)
+def dcgmi(data: bytes) -> bool:
+    text = data.decode(errors="replace")
+    found: list[object] = [*read_discovery(text).values()]
+    with contextlib.suppress(ComponentError):
+        found += read_diagnosis(text)[0]
+    return bool(found)
+
+
+def nccl(data: bytes) -> bool:
+    """As bisect reads it, which has no refusal. Its figures can be stored, and read back."""
+    reading = read_output(data.decode(errors="replace"))
+    if figures := reading.figures:
+        assert msgspec.json.decode(msgspec.json.encode(figures), type=type(figures)) == figures
+    return bool(figures or reading.wrong)
+
+
+def npd(data: bytes) -> bool:
+    try:
+        page = parse_npd_page(data)
+    except ValueError:
+        return False
+    msgspec.json.encode(page)
+    return True
+
+
+def dcgm_exporter(data: bytes) -> bool:
+    try:
+        return bool(parse_dcgm_page(data.decode(errors="replace"), ()).devices)
+    except (ValueError, IndexError):
+        return False
+
+
 class Target:
-    run: Callable[[bytes], bool]
-    seeds: tuple[str, ...]
+    def __init__(self, run: Callable[[bytes], bool], seeds: Iterable[str | bytes]) -> None:
+        self.run = run
+        self.seeds = [seed.encode() if isinstance(seed, str) else seed for seed in seeds]
 
 
 TARGETS = {
     "kernel": Target(kernel, seeds.KERNEL),
     "slurm": Target(slurm, seeds.SLURM),
+    "slurm-json": Target(slurm_json, seeds.SLURM_JSON),
     "hostlist": Target(hostlist, seeds.HOSTLIST),
     "config": Target(config, seeds.CONFIG),
+    "otlp": Target(otlp, seeds.OTLP),
+    "dcgmi": Target(dcgmi, seeds.DCGMI),
+    "nccl": Target(nccl, seeds.NCCL),
+    "npd": Target(npd, seeds.NPD),
+    "dcgm-exporter": Target(dcgm_exporter, seeds.DCGM_EXPORTER),
 }
