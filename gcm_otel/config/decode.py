@@ -75,7 +75,10 @@ def _scalar(text: str, kind: Any, folder: Path) -> Any:
     if kind is Path:
         if not text or "\0" in text:
             raise ValueError("expected a path")
-        return (folder / Path(text).expanduser()).absolute()
+        try:
+            return (folder / Path(text).expanduser()).absolute()
+        except RuntimeError:
+            raise ValueError(f"there is no home folder for {text.partition('/')[0]}") from None
     if get_origin(kind) is Literal or _is(kind, enum.Enum):
         members = get_args(kind) or list(kind)
         choices = {str(getattr(member, "value", member)): member for member in members}

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+from gcm_otel.config.document import decode_text
 from gcm_otel.config.values import Secret, SettingError
 from gcm_otel.errors import InputError, explain
+
+_MAX_BYTES = 1 << 16
 
 
 def require_one(name: str, value: Secret | None, file: Path | None) -> None:
@@ -19,10 +22,14 @@ def read_secret(value: Secret | None, file: Path | None) -> Secret:
     if file is None:
         return value or Secret()
     try:
-        secret = Secret.parse(file.read_text("utf-8-sig", errors="replace"))
+        with file.open("rb") as stream:
+            data = stream.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read the secret in {explain(error)}") from None
-    if not _usable(secret):
+    secret = Secret.parse(decode_text(data))
+    if not secret:
+        raise InputError(f"{file} is empty")
+    if len(data) > _MAX_BYTES or not _usable(secret):
         raise InputError(f"{file} must hold one line of printable ASCII without spaces")
     return secret
 

@@ -99,7 +99,8 @@ class Url(str, Setting):
         try:
             url = urlsplit(text)
             host = (url.hostname or "").encode("idna")
-            if url.scheme in ("http", "https") and host and url.port != 0 and " " not in text:
+            plain = text.isprintable() and " " not in text  # urlsplit skips tabs and line ends.
+            if url.scheme in ("http", "https") and host and url.port != 0 and plain:
                 return cls(text)
         except ValueError:
             pass

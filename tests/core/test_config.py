@@ -1,13 +1,15 @@
 from pathlib import Path
+from typing import Any
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gcm_otel.config import Duration
+from gcm_otel.config import Duration, Url
 from gcm_otel.config.agent import decode_agent_config, load_agent_config
-from gcm_otel.config.document import parse_document
-from gcm_otel.errors import ConfigError
+from gcm_otel.config.document import document_of, parse_document
+from gcm_otel.config.secrets import read_secret
+from gcm_otel.errors import ConfigError, InputError
 from gcm_otel.registry import Role
 from tests.support.harness import REPOSITORY, gcm_otel, json_lines
 
@@ -61,7 +63,6 @@ def load(text):
             "  unloadable:\n    interval",
             "site.yaml:2: receivers.unloadable: cannot load",
         ),
-        ("    interval", "\tinterval", "site.yaml:3: not valid YAML"),
         (
             "receivers: [toy]",
             "receivers: [toy, nvml]",
@@ -85,12 +86,80 @@ def load(text):
             "site.yaml:5: exporters.toy.max_queued_events: expected a whole number >= 1",
         ),
         ("n001", "&a [*a]", "alias contains itself"),
+        ("n001", "${env:HOME", "site.yaml:7: service.node: ${env: lacks its closing }"),
+        ("n001", "n001\n  root: ~no-such-user/x", "there is no home folder for ~no-such-user"),
     ],
 )
 def test_a_wrong_config_names_file_line_and_key(old, new, message):
     with pytest.raises(ConfigError) as raised:
         load(GOOD.replace(old, new, 1))
     assert message in str(raised.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize(
+    ("old", "new", "line", "cause"),
+    [
+        ("receivers:", "```yaml\nreceivers:", 1, "Markdown code fence"),
+        ("exporters: [toy]\n", "exporters: [toy]\n```\n", 12, "Markdown code fence"),
+        ("    interval", "\tinterval", 3, "spaces, not tabs"),
+        ("node: n001", "node:\xa0n001\n  # A remark.\n", 7, "no-break space (U+00A0)"),
+        ("interval: 10s", "interval:\xa010s", 2, "no-break space"),
+        ("    interval", "\xa0\xa0\xa0\xa0interval", 3, "no-break space"),
+        ("n001", "n001\xa0", 7, "no-break space"),
+        ("n001", "n001\xa0# A remark.", 7, "no-break space"),
+        ("n001", "\u200bn001", 7, "zero width space"),
+        ("n001", "\u201cn001\u201d", 7, "use straight quotes"),
+        ("  toy:\nservice", "  toy: {timeout: ${env:T}}\nservice", 5, "in quotes"),
+        ("  node", "<<<<<<< HEAD\n  node", 7, "conflict markers"),
+        ("n001", '"n001', 12, "line 7: while scanning a quoted scalar"),
+        ("service", "---\nservice", 6, "expected a single document"),
+    ],
+)
+def test_a_slip_of_pasting_is_named(old, new, line, cause, encoding):
+    with pytest.raises(ConfigError) as raised:
+        load(GOOD.replace(old, new, 1).encode(encoding))
+    assert str(raised.value).startswith(f"site.yaml:{line}: ")
+    assert cause in str(raised.value)
+
+
+@pytest.mark.parametrize("written", ["a\xa0b", "a \u201cb\u201d", '"\xa0a"', '"\u201ca\u201d"'])
+def test_lookalikes_stay_inside_a_sentence_or_quotes(written):
+    assert parse_document(f"key: {written}", Path()).decode(dict[str, str]) == {
+        "key": written.strip('"')
+    }
+
+
+def test_values_that_come_from_no_file_are_taken_as_they_are():
+    values = {"a$b": ["${env:HOME}", "\x7f\x85\udcff", "1", 1, 0.5, True, None], "k" * 2000: {}}
+    assert document_of(values, "options").decode(Any) == values
+    for _ in range(101):
+        values = [values]
+    with pytest.raises(ConfigError, match="nested too deeply"):
+        document_of(values, "options")
+
+
+@pytest.mark.parametrize("text", ["http://a:1\r", "http://a/\n", "http://a/b\xa0", "http://a\tb"])
+def test_a_url_with_a_hidden_character_is_refused(text):
+    with pytest.raises(ValueError, match="expected a URL"):
+        Url.parse(text)
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "utf-8-sig", "utf-16"])
+def test_a_token_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (tmp_path / "token").write_text("abc-123\r\n", encoding)
+    assert read_secret(None, tmp_path / "token") == "abc-123"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("\n", "is empty"), ("a\nb", "one line"), ("a" * 70_000, "one line")],
+    ids=len,
+)
+def test_a_file_that_holds_no_token_is_named(tmp_path, text, cause):
+    (tmp_path / "token").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        read_secret(None, tmp_path / "token")
 
 
 def test_the_environment_fills_in_values_and_stays_text(monkeypatch):
