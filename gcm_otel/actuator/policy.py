@@ -3,7 +3,7 @@
 import math
 import re
 from enum import StrEnum
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 import msgspec
 from msgspec import Meta
@@ -52,7 +52,12 @@ class Mode(StrEnum):
     SHADOW = "shadow"
 
 
-class Approval(Settings, kw_only=True):
+class _Block(Settings):
+    may_be_blank: ClassVar[tuple[str, ...]] = ()
+    """Any other key must have a value: a forgotten `xid:` would approve every fault."""
+
+
+class Approval(_Block, kw_only=True):
     """A line of the checklist. A fault must fit every key that the line has."""
 
     action: Action
@@ -77,7 +82,7 @@ class Approval(Settings, kw_only=True):
         return f"{self.action} for {' and '.join(terms) or 'any fault'}"
 
 
-class WaitForIdle(Settings, kw_only=True):
+class WaitForIdle(_Block, kw_only=True):
     max: Duration = Duration(2 * HOUR)
     """How long running jobs may go on before they are requeued or evicted. At most 24h."""
     do_not_interrupt: bool = False
@@ -88,7 +93,7 @@ class WaitForIdle(Settings, kw_only=True):
             raise SettingError("may be 24h at most; to wait longer, set do_not_interrupt", "max")
 
 
-class Limits(Settings, kw_only=True):
+class Limits(_Block, kw_only=True):
     concurrent: Limit = Limit(2)
     """Repairs under way at once."""
     unavailable: Limit | None = None
@@ -105,7 +110,7 @@ class Limits(Settings, kw_only=True):
         return self.unavailable.as_ceiling(size) if self.unavailable else max(size // 10, 2)
 
 
-class Breaker(Settings, kw_only=True):
+class Breaker(_Block, kw_only=True):
     nodes: Limit | None = None
     """It opens when this many distinct nodes have asked within the window; a share means at least
     2. Default: 10%, and at least 5."""
@@ -123,14 +128,14 @@ class Breaker(Settings, kw_only=True):
         return max(self.nodes.as_floor(size), 2 if self.nodes.is_share else 1)
 
 
-class Ladder(Settings, kw_only=True):
+class Ladder(_Block, kw_only=True):
     window: Duration = Duration(7 * DAY)
     """How long an action is remembered."""
     runs: Annotated[int, Meta(ge=1)] = 2
     """How often an action may run for one fault before the next is a rung higher."""
 
 
-class NodeBisection(Settings, kw_only=True):
+class NodeBisection(_Block, kw_only=True):
     enabled: bool = False
     """Recommend a bisection when a job fails on several nodes and no alert explains it."""
     auto_approve: bool = False
@@ -143,7 +148,12 @@ class NodeBisection(Settings, kw_only=True):
     """How long a late alert has to explain the failure."""
 
 
-class Policy(Settings, kw_only=True):
+class Policy(_Block, kw_only=True):
+    may_be_blank = (
+        *("auto_approve", "wait_for_idle", "limits"),
+        *("breaker", "ladder", "node_bisection"),
+    )
+
     mode: Mode = Mode.APPROVE
     """`approve`: a person decides. `automatic`: so does the checklist. `shadow`: record what
     `automatic` would do, and touch nothing."""

@@ -171,6 +171,8 @@ def _struct(node: Node, kind: Any) -> Any:
             _tagged(node, [kind])
         elif key not in fields:
             raise Node(None, item.file, item.line, node.path).error(unknown("key", key, fields))
+        elif item.value is None and key not in getattr(kind, "may_be_blank", fields):
+            raise item.error("has no value: give it one, or leave the key out")
         elif item.value is not None or fields[key].required:  # A bare key keeps its default.
             values[fields[key].name] = decode(item, fields[key].type)
     for key, field in fields.items():

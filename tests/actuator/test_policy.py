@@ -6,7 +6,8 @@ from gcm_otel.actuator import desk
 from gcm_otel.actuator.config import ActuatorConfig
 from gcm_otel.actuator.errors import Conflict
 from gcm_otel.actuator.model import Silence
-from gcm_otel.actuator.policy import Limit
+from gcm_otel.actuator.policies import as_document, read_policy
+from gcm_otel.actuator.policy import Limit, Policy
 from gcm_otel.config.document import document_of
 from gcm_otel.errors import ConfigError
 
@@ -239,6 +240,17 @@ def test_a_node_gets_rest_between_repairs(simulate, policy, rail, hours):
     assert sim.state() == "acting"
 
 
+@pytest.mark.parametrize(("cooldown", "rail"), [("30m", "cooldown"), ("0s", None)])
+def test_a_clock_that_is_set_back_holds_a_repair_only_under_a_cooldown(simulate, cooldown, rail):
+    sim = simulate(AUTOMATIC | {"cooldown": cooldown})
+    sim.detect(xid=119)
+    sim.carry_out()
+    sim.tick(-HOUR)
+    sim.detect(xid=119)
+    sim.tick(times=2)
+    assert sim.held_by() == rail
+
+
 def test_a_capacity_command_can_hold_a_repair(simulate, tmp_path):
     script = f"test -e {tmp_path}/spare || {{ echo no spare machine; exit 1; }}"
     sim = simulate(AUTOMATIC, capacity_command=["sh", "-c", script])
@@ -285,6 +297,9 @@ def test_a_share_lets_one_node_through_and_no_more_than_its_part():
         ({"policy": {"wait_for_idle": {"max": "25h"}}}, "wait_for_idle.max: may be 24h at most"),
         ({"policy": {"auto_approve": [{"action": "remove"}]}}, "only a person"),
         ({"policy": {"auto_approve": [{"xid": 79}]}}, 'missing key "action"'),
+        ({"policy": {"mode": None}}, "policy.mode: has no value"),
+        ({"policy": {"auto_approve": [{"action": "reboot", "xid": None}]}}, "xid: has no value"),
+        ({"policy": {"wait_for_idle": {"do_not_interrupt": None}}}, "interrupt: has no value"),
         ({"policy": {"limits": {"concurrent": "120%"}}}, "neither a count"),
         ({"actions": {"reboot": {"type": "scheduler"}}}, "this scheduler cannot reboot"),
         (
@@ -302,3 +317,9 @@ def test_a_policy_that_cannot_work_is_refused(cluster, message):
     with pytest.raises(ConfigError) as raised:
         document.decode(ActuatorConfig)
     assert message in str(raised.value)
+
+
+def test_a_block_of_the_policy_may_be_left_blank():
+    defaults = as_document(Policy())
+    blocks = [key for key, value in defaults.items() if isinstance(value, dict | list)]
+    assert as_document(read_policy(dict.fromkeys(blocks))) == defaults
