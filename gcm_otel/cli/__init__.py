@@ -1,11 +1,13 @@
 """The `gcm-otel` command. Each subcommand is imported only when it is used."""
 
+import contextlib
+import errno
 import gc
 import importlib
 import logging
 import os
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 import click
 
@@ -14,6 +16,7 @@ from gcm_otel.errors import InputError
 from gcm_otel.text import printable
 
 BAD_INPUT = 3
+_INTERRUPTED, _BROKEN_PIPE = 130, 141
 
 COMMANDS = (
     "bisect",
@@ -52,6 +55,18 @@ class _LazyGroup(click.Group):
         command: click.Command = importlib.import_module(f"{__name__}.{cmd_name}").command
         return command
 
+    def invoke(self, ctx: click.Context) -> Any:
+        """Left to click or to Python, a failure to print would exit 1, which says degraded."""
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            return _BROKEN_PIPE
+        except OSError as error:
+            if error.filename or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            _flush(sys.stdout)
+            raise _unwritten(error) from None
+
 
 class _LogFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802
@@ -74,16 +89,42 @@ def main() -> NoReturn:
     gc.set_threshold(10_000)  # At the default of 700, start-up collects often and finds nothing.
     try:
         code = cli.main(prog_name="gcm-otel", standalone_mode=False)
-        sys.stdout.flush()
-    except click.ClickException as error:
-        error.show()
-        code = BAD_INPUT
-    except InputError as error:
-        print(f"gcm-otel: {printable(str(error))}", file=sys.stderr)
-        code = BAD_INPUT
+    except (click.ClickException, InputError) as error:
+        code = _refuse(error)
     except click.Abort:
-        code = 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 141
-    sys.exit(code or 0)
+        code = _INTERRUPTED
+    sys.exit(_finish(code or 0))
+
+
+def _refuse(error: Exception) -> int:
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):  # The exit status still tells.
+            if isinstance(error, click.ClickException):
+                error.show()
+            else:
+                print(f"gcm-otel: {printable(str(error))}", file=sys.stderr)
+    return BAD_INPUT
+
+
+def _finish(code: int) -> int:
+    if isinstance(error := _flush(sys.stdout), BrokenPipeError):
+        code = _BROKEN_PIPE
+    elif error:
+        code = _refuse(_unwritten(error))
+    _flush(sys.stderr)
+    return code
+
+
+def _flush(stream: TextIO | None) -> OSError | None:
+    """Drops what cannot be written, or Python would try again at its exit, and exit 120."""
+    if stream is not None:
+        try:
+            stream.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            return error
+    return None
+
+
+def _unwritten(error: OSError) -> InputError:
+    return InputError(f"cannot write the output: {error.strerror}")

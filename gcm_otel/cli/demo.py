@@ -32,9 +32,10 @@ def command(once: bool, port: int, output: str) -> int:
     """
     if not log.isEnabledFor(logging.DEBUG):
         log.setLevel(logging.WARNING)
+    once = once or output == "json"
     with tempfile.TemporaryDirectory(prefix="gcm-otel-demo-") as folder:
         try:
-            return asyncio.run(_demo(Path(folder), port, once or output == "json", output))
+            return asyncio.run(_demo(Path(folder), port, once, output))
         except asyncio.CancelledError:
             return 130 if once else 0
 
