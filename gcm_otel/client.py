@@ -53,7 +53,7 @@ class _Problem(msgspec.Struct):
 
 
 class _Audit(msgspec.Struct):
-    events: list[CloudEvent]
+    last: str
 
 
 def route(*segments: str) -> str:
@@ -105,19 +105,8 @@ class Client:
                 return
 
     def last_event(self) -> int:
-        """The stream can start from `now`, but does not say where that is, so it could not be
-        resumed before its first event. The audit is bisected instead."""
-
-        def goes_beyond(after: int) -> bool:
-            return bool(self.get("/v1/audit", _Audit, {"after": after, "limit": 1}).events)
-
-        low, high = -1, 0
-        while goes_beyond(high):
-            low, high = high, 16 * (high + 1)
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if goes_beyond(middle) else (low, middle)
-        return high
+        """Unlike the stream's `now`, it can be resumed from before any event has come."""
+        return int(self.get("/v1/audit", _Audit, {"limit": 1}).last)
 
     def events(self, after: int, query: Query) -> Iterator[CloudEvent]:
         """Without end. Once connected, it outlasts outages and neither skips nor repeats."""

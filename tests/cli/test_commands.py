@@ -168,6 +168,13 @@ def test_a_config_and_a_private_ca(start, cli, monkeypatch, tmp_path):
     assert "research" in cli(*status, "--ca-file", tmp_path / "ca.pem")
 
 
+def test_the_client_knows_where_the_audit_ends(start):
+    api = start()
+    api.request()
+    events = api.get("/v1/audit")["events"]
+    assert connect().last_event() == int(events[-1]["id"]) > 0
+
+
 def test_watch_misses_nothing_that_happened_while_it_was_cut_off(tmp_path):
     config, log = actuator_config(tmp_path), tmp_path / "watch.log"
     watch = [*GCM_OTEL, "repairs", "watch", "-c", tmp_path / "actuator.yaml"]

@@ -56,14 +56,18 @@ async def stream_events(call: Call) -> web.StreamResponse:
 class AuditPage(msgspec.Struct):
     events: list[CloudEvent]
     next: str | None
+    last: str
+    """The id of the newest event of all, or 0: a stream that starts after it misses nothing."""
 
 
 async def list_audit(call: Call) -> web.Response:
     """Page through the audit, oldest first: the same events as the stream's."""
     where, (after, limit) = call.filters(*PLACES, "repair_id"), call.page()
-    found = await call.site.database.read(lambda ledger: ledger.events(where, after, limit + 1))
+    last, found = await call.site.database.read(
+        lambda ledger: (ledger.last_event(), ledger.events(where, after, limit + 1))
+    )
     cursor = str(found[limit - 1].sequence) if len(found) > limit else None
-    return respond(AuditPage([cloud_event(event) for event in found[:limit]], cursor))
+    return respond(AuditPage([cloud_event(event) for event in found[:limit]], cursor, str(last)))
 
 
 _AUDIT_QUERY = PAGING | PLACES | {"repair_id": "Only these repairs."}
