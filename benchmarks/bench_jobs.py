@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.harness import Row
 from gcm_otel import jobfiles
 from gcm_otel.gpu.inventory import GpuInventory
-from gcm_otel.signals import Batch
+from gcm_otel.signals import TICK_SOURCE, Batch
 from tests.jobs.rig import V2, spawn
 from tests.support import harness
 from tests.support.fake_nvml import FakeNvml, users
@@ -38,7 +38,7 @@ async def _compare(root: Path, nvml: FakeNvml, key: str) -> tuple[float, float]:
         child = sum(map(int, stat.read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
         return time.process_time() + child
 
-    tagging, started, tick = 0.0, total(), Batch("tick")
+    tagging, started, tick = 0.0, total(), Batch(TICK_SOURCE)
     for number in range(SCRAPES):
         await receiver.once()
         before = time.process_time()

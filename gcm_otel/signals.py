@@ -11,6 +11,8 @@ import msgspec
 Label = str | int | bool
 SECOND = 1_000_000_000
 """Times are integer nanoseconds since the epoch; durations in configs are seconds."""
+TICK_SOURCE = "tick"
+"""The source of the runtime's empty batches. Under `--once`, one follows the last reading."""
 
 
 class Kind(StrEnum):

@@ -10,9 +10,10 @@ from gcm_otel.config import Settings
 from gcm_otel.conventions import HW_ID, NODE, PCI
 from gcm_otel.events import KernelFault
 from gcm_otel.gpu.inventory import Gpu
-from gcm_otel.signals import Batch, Event, Kind, Metric, Subject
+from gcm_otel.signals import TICK_SOURCE, Batch, Event, Kind, Metric, Subject
 from gcm_otel.xid import Diagnosis, diagnose
 from gcm_otel.xid.decode import states_severity
+from gcm_otel.xid.faults import GPU_KINDS, fault_in
 from gcm_otel.xid.witnesses import Witnesses
 
 XIDS = Metric(
@@ -24,7 +25,6 @@ SXIDS = Metric(
 MAX_SERIES = 1024
 
 _COUNTERS = {"xid": XIDS, "sxid": SXIDS}
-_GPU_KINDS = {"xid", "gpu_off_bus", "gpu_init_failed", "gpu_driver"}
 
 
 class Config(Settings):
@@ -58,10 +58,12 @@ class XidProcessor(Processor[Config]):
         self._last_round = True
 
     def process(self, batch: Batch) -> None:
+        if not batch.events and not self._stored.events:
+            return
         arrived, self._resumed = [*self._resumed, *batch.events], []
         passed = []
         for event in arrived:
-            fault = _fault(event)
+            fault = fault_in(event)
             if fault is None:
                 passed.append(event)
             elif fault.kind == "xid" and not fault.continuation:
@@ -69,8 +71,7 @@ class XidProcessor(Processor[Config]):
                     passed.append(self._explain(merged, fault if merged is event else None))
             else:
                 passed.append(self._explain(event, fault))
-        # Under --once, a tick means that every source has been read: no text will follow.
-        final = self._last_round and batch.source == "tick"
+        final = self._last_round and batch.source == TICK_SOURCE  # No text will follow.
         passed += map(self._explain, self._witnesses.overdue(None if final else batch.time_ns))
         batch.events[:] = passed
         if (held := self._witnesses.held()) != self._stored.events:
@@ -100,7 +101,7 @@ class XidProcessor(Processor[Config]):
                     self._counts[key] += fault.count
         if fault.pci:
             known = self.context.gpus.at(fault.pci) if local else None
-            if fault.kind in _GPU_KINDS or (known and fault.kind == "pcie_aer"):
+            if fault.kind in GPU_KINDS or (known and fault.kind == "pcie_aer"):
                 added |= (known or Gpu(pci=fault.pci)).attributes()
                 if known and (hit := _mig_devices_hit(known, fault)):
                     added["gcm.mig.uuids"] = hit
@@ -126,15 +127,6 @@ class XidProcessor(Processor[Config]):
         if subject is None or subject.attributes != attributes:
             subject = self._devices[kind, pci] = Subject(attributes)
         return subject
-
-
-def _fault(event: Event) -> KernelFault | None:
-    if event.name != KernelFault.event_name:
-        return None
-    try:
-        return KernelFault.read(event)
-    except msgspec.ValidationError:  # One plugin's bad event must not cost the batch its others.
-        return None
 
 
 def _mig_devices_hit(gpu: Gpu, fault: KernelFault) -> list[str]:

@@ -14,7 +14,7 @@ from gcm_otel.runtime.delivery import Delivery
 from gcm_otel.runtime.isolation import GuardedProcessor, report
 from gcm_otel.runtime.overlap import Overlap
 from gcm_otel.runtime.state import ComponentState, StateStore
-from gcm_otel.signals import Batch
+from gcm_otel.signals import TICK_SOURCE, Batch
 
 
 @dataclass(slots=True)
@@ -72,7 +72,7 @@ class Pipelines:
                 self._route(pipeline.deliveries[-1].exporter, pipeline)
 
     def tick(self) -> None:
-        self.broadcast(Batch("tick"))
+        self.broadcast(Batch(TICK_SOURCE))
 
     def broadcast(self, batch: Batch) -> None:
         """Carry a batch that is no receiver's through every pipeline."""

@@ -1,19 +1,16 @@
 """Decides which jobs an event hit."""
 
-import msgspec
-
 from gcm_otel.component import Context
 from gcm_otel.conventions import HW_TYPE, PCI
 from gcm_otel.events import KernelFault
 from gcm_otel.signals import SECOND, Event
 from gcm_otel.xid import Impact, diagnose
+from gcm_otel.xid.faults import GPU_KINDS, fault_in
 
 from .layout import is_ours, slot_of
 from .ledger import Ledger
 from .model import Job, Slot, tags
 from .sources import Sources
-
-_GPU_KINDS = {"xid", "gpu_off_bus", "gpu_init_failed", "gpu_driver"}
 
 
 class Faults:
@@ -24,11 +21,11 @@ class Faults:
         attributes = event.attributes
         if not is_ours(attributes, self._context.node.name):
             return event
-        fault, slot = _fault(event), None
+        fault, slot = fault_in(event), None
         if PCI in attributes and (
             attributes.get(HW_TYPE) == "gpu"
             or self._context.gpus.at(str(attributes[PCI]))
-            or (fault and fault.kind in _GPU_KINDS)
+            or (fault and fault.kind in GPU_KINDS)
         ):
             slot = slot_of(attributes)
         elif fault is None:
@@ -64,10 +61,3 @@ class Faults:
         if diagnosis and diagnosis.impact is Impact.APPLICATION:
             return [culprit]
         return jobs if culprit in jobs else [culprit, *jobs]
-
-
-def _fault(event: Event) -> KernelFault | None:
-    try:
-        return KernelFault.read(event) if event.name == KernelFault.event_name else None
-    except msgspec.ValidationError:
-        return None

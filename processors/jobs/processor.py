@@ -5,7 +5,7 @@ import contextlib
 import time
 
 from gcm_otel.component import Processor
-from gcm_otel.signals import SECOND, Batch
+from gcm_otel.signals import SECOND, TICK_SOURCE, Batch
 
 from .config import Config
 from .faults import Faults
@@ -79,8 +79,7 @@ class JobsProcessor(Processor[Config]):
         if batch.events:
             batch.events[:] = map(self._faults.tag, batch.events)
         if ledger.ended or ledger.earlier:
-            # Under --once, a tick means that every source has been read.
-            final = self._last_round and batch.source == "tick"
+            final = self._last_round and batch.source == TICK_SOURCE
             batch.events += ledger.close([r for r in ledger.ended if self._is_over(r, now, final)])
 
     async def close(self) -> None:

@@ -12,7 +12,7 @@ from gcm_otel.gpu.inventory import Gpu
 from gcm_otel.health import judge
 from gcm_otel.node import NodeIdentity
 from gcm_otel.runtime.state import StateStore
-from gcm_otel.signals import SECOND, Batch, Kind, Metric, Subject
+from gcm_otel.signals import SECOND, TICK_SOURCE, Batch, Kind, Metric, Subject
 from tests.support.harness import build
 
 START = 1_800_000_000 * SECOND
@@ -83,7 +83,7 @@ class Rig:
 
     def wait(self, seconds):
         self.now += int(seconds * SECOND)
-        self._process(Batch("tick", self.now))
+        self._process(Batch(TICK_SOURCE, self.now))
 
     def scrape(self, points, times=1, source="nvml"):
         """Each reading comes ten seconds after what went before."""

@@ -11,7 +11,7 @@ from gcm_otel.gpu.points import GpuPoints
 from gcm_otel.gpu.reading import GpuReading, MigReading
 from gcm_otel.node import NodeIdentity
 from gcm_otel.runtime.state import StateStore
-from gcm_otel.signals import SECOND, Batch
+from gcm_otel.signals import SECOND, TICK_SOURCE, Batch
 from tests.support.fake_nvml import BUSES, MINORS
 from tests.support.harness import build
 
@@ -80,9 +80,9 @@ class Rig:
         return batch
 
     def wait(self, seconds):
-        self.process(Batch("tick", self.now()))
+        self.process(Batch(TICK_SOURCE, self.now()))
         self.skew += seconds
-        self.process(Batch("tick", self.now()))
+        self.process(Batch(TICK_SOURCE, self.now()))
 
     def scrape(self):
         batch = Batch("nvml", self.now())

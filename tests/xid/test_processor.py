@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gcm_otel.events import KernelFault
 from gcm_otel.gpu.inventory import Gpu, MigDevice
-from gcm_otel.signals import SECOND, Batch, Event
+from gcm_otel.signals import SECOND, TICK_SOURCE, Batch, Event
 from gcm_otel.xid import witnesses
 from tests.support.harness import build, values
 
@@ -20,7 +20,7 @@ def fault(code=79, kind="xid", pci=PCI, attributes=None, **fields):
 
 
 def feed(processor, seconds, *events):
-    batch = Batch("test" if events else "tick", int(seconds * SECOND), events=list(events))
+    batch = Batch("test" if events else TICK_SOURCE, int(seconds * SECOND), events=list(events))
     processor.process(batch)
     return [event.attributes for event in batch.events]
 
