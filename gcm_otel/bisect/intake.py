@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gcm_otel.errors import ComponentError, InputError
+from gcm_otel.errors import ComponentError, InputError, explain
 
 from .launchers import Launcher, OriginalJob
 from .model import Problem, Session, Workload
@@ -46,8 +46,8 @@ async def examine(session: Session, launcher: Launcher) -> OriginalJob | None:
             _require_a_split(session.problem, f"job {name} has")
         if obstacles := await launcher.precheck(session.problem.nodes):
             raise InputError(in_the_way(obstacles))
-    except ComponentError as error:
-        raise InputError(str(error)) from None
+    except (ComponentError, OSError) as error:
+        raise InputError(explain(error)) from None
     return job if job and job.is_running else None
 
 

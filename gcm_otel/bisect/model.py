@@ -144,3 +144,8 @@ class Session(msgspec.Struct, kw_only=True):
     started_by: str = ""
     started_at: float = 0.0
     updated_at: float = 0.0
+
+    @property
+    def is_live(self) -> bool:
+        """As stored: its process may have been killed since."""
+        return self.state in ("preparing", "running")

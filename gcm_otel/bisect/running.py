@@ -85,7 +85,7 @@ class Run:
     async def clear(self) -> None:
         self._catch_signals()
         session = self.session
-        if session.state in ("preparing", "running"):
+        if session.is_live:
             session.interruption = "its process was killed"
         self._announced = True
         await self._release()

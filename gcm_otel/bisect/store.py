@@ -95,7 +95,7 @@ class Folder:
     def look(self) -> Session:
         """For showing: one whose process has died is not said to be running."""
         alive, session = self.in_use(), self.load()
-        if session.state in ("preparing", "running") and not alive:
+        if session.is_live and not alive:
             session.state, session.interruption = "interrupted", "its process was killed"
         return session
 

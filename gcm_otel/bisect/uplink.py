@@ -29,7 +29,7 @@ class Uplink:
 
     def publish(self, session: Session, lease_seconds: float) -> None:
         """Its nodes are locked for the lease, unless that is 0 or the session has ended."""
-        lease = lease_seconds if session.state in ("preparing", "running") else 0
+        lease = lease_seconds if session.is_live else 0
         body = {"cluster": self._cluster, "session": public(session), "lease_seconds": lease}
         self._client.call("POST", "/v1/bisect-sessions", _Made, body)
 

@@ -34,7 +34,6 @@ from gcm_otel.text import unknown
 CLEAR_SECONDS = 180.0
 """How long `clear` waits for a session's own process to stop."""
 _Reach = Callable[[], Uplink | None]
-_LIVE = ("preparing", "running")
 _FIXED_AT_THE_START = frozenset(
     {"nodes", "job", "launcher", "mode", "strategy", "repeats", "min_group", "slow_by", "timeout"}
     | {"settings", "words"}
@@ -273,7 +272,7 @@ def show(
         columns: dict[str, Callable[[Session], object]] = {
             "id": lambda s: s.id,
             "started": lambda s: when(datetime.fromtimestamp(s.started_at, UTC)),
-            "state": lambda s: s.state + ", not released" * (s.holding and s.state not in _LIVE),
+            "state": lambda s: s.state + ", not released" * (s.holding and not s.is_live),
             "nodes": lambda s: len(s.problem.nodes),
             "rounds": lambda s: len(s.rounds),
             "conclusion": lambda s: result_of(s).conclusion,
@@ -321,7 +320,7 @@ def clear(reach: _Reach, name: str | None, output: str) -> int:
     names, status = [name or ""], 0
     if name is None:
         sessions, status = _readable_sessions()
-        live = [s.id for s in sessions if s.state in _LIVE]
+        live = [s.id for s in sessions if s.is_live]
         names = [s.id for s in sessions if s.holding and s.id not in live]
         if not names and len(live) > 1:
             raise InputError(f"several sessions are running, so name one: {', '.join(live)}")

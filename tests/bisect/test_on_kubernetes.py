@@ -31,6 +31,7 @@ NODES = ["n1", "n2", "n3", "n4"]
 JOBS = f"/apis/kubeflow.org/v1/namespaces/{HOME}/pytorchjobs"
 PODS = f"/api/v1/namespaces/{HOME}/pods"
 LEASES = f"/apis/coordination.k8s.io/v1/namespaces/{HOME}/leases"
+CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
 JOB_NAME = "training.kubeflow.org/job-name"
 ANYTHING = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 VERSION = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": ANYTHING}}
@@ -133,10 +134,10 @@ class World:
             status = {"phase": phase, "containerStatuses": [{"name": "pytorch", "state": state}]}
             self.patch(f"{PODS}/{name}/status", {"status": status})
 
-    def launcher(self, nodes=NODES, command=("true",), job=None, **options):
+    def launcher(self, nodes=NODES, command=("true",), job=None, name=None, **options):
         options = {"kubeconfig": str(self.kubeconfig), "image": "ours", **options}
         session = Session(
-            id=f"bisect-{secrets.token_hex(3)}",
+            id=name or f"bisect-{secrets.token_hex(3)}",
             launcher="kubernetes",
             problem=Problem(nodes=tuple(nodes)),
             workload=Workload(command=list(command), job=job, options=options),
@@ -168,8 +169,11 @@ def servers(tmp_path_factory):
 
 @pytest.fixture
 def world(servers):
-    servers.http.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=CRD)
-    wait_for(lambda: servers.http.get(JOBS).is_success)
+    def installed():  # Again and again, since one that a test deleted may still be going.
+        servers.http.post(CRDS, json=CRD)
+        return servers.http.get(JOBS).is_success
+
+    wait_for(installed)
     for name in NODES:
         servers.add_node(name)
     servers.behaviour, servers.seen = lambda job, node: exited(0), {}
@@ -209,9 +213,7 @@ def container_of(job, role="Master"):
 
 
 async def test_a_cluster_without_the_resource_is_refused(servers):
-    servers.http.delete(
-        "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/pytorchjobs.kubeflow.org"
-    )
+    servers.http.delete(f"{CRDS}/pytorchjobs.kubeflow.org")
     wait_for(lambda: servers.http.get(JOBS).status_code == 404)
     launcher = servers.launcher()
     with pytest.raises(InputError, match="install Kubeflow's Training Operator"):
@@ -243,20 +245,34 @@ async def test_a_group_runs_on_its_nodes_under_our_cordon_and_keeps_its_logs(wor
 
 
 async def test_a_command_that_never_ran_is_no_reproduction(world, tmp_path):
-    launcher, log = world.launcher(start_timeout="3s"), tmp_path / "log"
+    launcher, log = world.launcher(), tmp_path / "log"
     for state, cause in [
         ({"waiting": {"reason": "ImagePullBackOff"}}, "ImagePullBackOff"),
         (exited(128, "StartError"), "StartError"),
+        (exited(127), "exited 127: a program was not found"),
     ]:
         world.behaviour = lambda job, node, state=state: state if node == "n2" else exited(1)
         status, detail = await run(launcher, log, "n1", "n2")
         assert status is Status.LAUNCH_FAILED
         assert f"on n2: {cause}" in detail
-    world.cluster.add_pod("squatter", "n2", gpus=8)
-    status, detail = await run(launcher, log, "n1", "n2")
-    assert status is Status.LAUNCH_FAILED
-    assert f"Insufficient {GPU}" in detail
     await launcher.release()
+
+
+async def test_a_pod_that_finds_no_room_in_time_is_no_reproduction(world, tmp_path):
+    world.cluster.add_pod("squatter", "n2", gpus=8)
+    launcher, log = world.launcher(name="bisect-1"), tmp_path / "log"
+    subtask = Subtask(name="group", group="A", nodes=["n1", "n2"])
+    await launcher.start(subtask, log)
+    wait_for(lambda: "Succeeded" in world.phases("group"))
+    async with asyncio.timeout(60):
+        while f"Insufficient {GPU}" not in (result := await launcher.poll(subtask, log))[1]:
+            await asyncio.sleep(0.1)
+    assert result[0] is Status.PENDING
+    overdue = world.launcher(name="bisect-1", start_timeout="1ms")
+    status, detail = await overdue.poll(subtask, log)
+    assert (status, f"Insufficient {GPU}" in detail) == (Status.LAUNCH_FAILED, True)
+    await launcher.release()
+    await overdue.release()
 
 
 async def test_the_precheck_names_each_obstacle(world):
@@ -354,7 +370,7 @@ async def test_the_pods_that_a_failed_job_left_hanging_are_stopped(world):
 
 def test_it_finds_a_planted_node_and_leaves_nothing(world, env):
     world.behaviour = lambda job, node: exited(int(node == "n3"))
-    done = gcm_otel(*world.start("--nodes=n[1-4]", "--set", "image=ours"), env=env, timeout=120)
+    done = gcm_otel(*world.start("--nodes=n[1-4]", "--set", "image=ours"), env=env, timeout=300)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["faultyNode"] == ["n3"]
     wait_for(lambda: world.leftovers() == [])
@@ -367,14 +383,13 @@ def test_it_suspends_a_running_job_and_bisects_its_own_spec(world, env):
         "env": [{"name": "WORLD_SIZE", "value": "32"}],
     }
     world.submit("llm", container=container, elasticPolicy={"minReplicas": 2, "maxReplicas": 4})
-    done = gcm_otel(*world.start("--job", f"{HOME}/llm"), env=env, timeout=120)
+    done = gcm_otel(*world.start("--job", f"{HOME}/llm"), env=env, timeout=300)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["faultyNode"] == ["n2"]
-    assert world.seen.pop("llm")["spec"]["runPolicy"] == {"suspend": True}
+    seen = world.seen.copy()  # The operator's thread goes on writing to it.
+    assert seen.pop("llm")["spec"]["runPolicy"] == {"suspend": True}
     name, job = next(
-        (name, job)
-        for name, job in world.seen.items()
-        if len(job["spec"]["pytorchReplicaSpecs"]) > 1
+        (name, job) for name, job in seen.items() if len(job["spec"]["pytorchReplicaSpecs"]) > 1
     )
     size = 1 + job["spec"]["pytorchReplicaSpecs"]["Worker"]["replicas"]
     main, policy = container_of(job), job["spec"]["elasticPolicy"]
@@ -388,7 +403,7 @@ def test_clear_removes_what_a_killed_session_left(world, env, tmp_path):
     world.behaviour = lambda job, node: RUNNING
     start = world.start("--nodes=n[1-4]", "--set", "image=ours")
     with process([*GCM_OTEL, *start], tmp_path / "log", env) as child:
-        wait_for(lambda: world.seen)
+        wait_for(lambda: world.seen, 120)
         child.kill()
         child.wait()
     session = world.items(LEASES)[0]["spec"]["holderIdentity"]

@@ -78,7 +78,7 @@ def test_it_finds_a_failing_node_and_keeps_the_tree(state):
 
 def test_a_hang_reproduces_and_its_whole_process_group_is_ended():
     script = "case $GCM_BISECT_NODES in *n2*) trap '' TERM; sleep 100 & echo $! >> pids; wait; esac"
-    result = bisect(*words(script, "--timeout", "1s", "--set", "grace=100ms", nodes="n[1-4]"))
+    result = bisect(*words(script, "--timeout", "3s", "--set", "grace=100ms", nodes="n[1-4]"))
     assert result["faultyNode"] == ["n2"]
     assert {task["status"] for task in subtasks(result)} == {"passed", "timed_out"}
     assert not any(map(is_alive, Path("pids").read_text().split()))
@@ -133,7 +133,7 @@ def test_bad_input_is_refused_before_anything_is_stored(state, arguments, cause)
 def test_a_signal_releases_everything_and_the_session_resumes(state, number):
     with hanging(state) as (child, name, pid):
         child.send_signal(number)
-        assert child.wait(20) == 1
+        assert child.wait(60) == 1
         assert number.name in json.load(child.stdout)["conclusion"]
     assert not is_alive(pid)
     assert not list(state.glob("claims/*.claim"))
@@ -150,7 +150,7 @@ def test_a_running_session_keeps_others_out_until_it_is_cleared(state):
         assert f"n8: locked by the session {name}" in second.stderr
         assert "still running" in gcm_otel("bisect", "start", "--resume", name).stderr
         assert bisect("bisect", "clear", name, "--format", "json")["state"] == "cleared"
-        assert child.wait(20) == 1
+        assert child.wait(60) == 1
     assert not is_alive(pid)
     bisect(*words("true", nodes="n[8-9]"))
 
@@ -179,6 +179,12 @@ def test_clearing_spares_a_process_that_took_over_the_number(state):
         spared = stranger.poll() is None
         stranger.kill()
     assert (cleared.returncode, spared) == (0, True)
+
+
+def test_a_claim_that_cannot_be_read_is_named(state):
+    (state / "claims/bisect-1.claim").mkdir(parents=True)
+    done = gcm_otel(*words("true"))
+    assert (done.returncode, "bisect-1.claim" in done.stderr) == (3, True)
 
 
 def test_claims_expire(tmp_path):

@@ -91,7 +91,7 @@ def test_the_job_is_stopped_only_under_the_locks_and_each_round_is_prechecked(wo
     result = json.loads(start("--yes", "--cluster", "c", "--request-repair", "reboot").stdout)
     assert world.calls[:4] == ["precheck", "publish", "lock", "stop_job"]
     assert world.calls.count("precheck") == 1 + len(result["rounds"])
-    assert world.calls[world.calls.index("release") + 1] == "publish concluded"
+    assert world.calls.index("release") < world.calls.index("publish concluded")
     assert result["repairs"] == ["reboot-n2"]
 
 

@@ -17,8 +17,7 @@ from gcm_otel.errors import InputError, explain
 
 from . import OriginalJob
 from .claims import Claims
-
-_NOT_RUN = {126: "a program could not be executed", 127: "a program was not found"}
+from .common import NOT_RUN, variables_of
 
 
 class CommandLauncherSettings(Settings):
@@ -64,11 +63,6 @@ class CommandLauncher:
 
     def _spawn(self, subtask: Subtask, log: Path) -> subprocess.Popen[bytes]:
         """Not through asyncio, which would wait for each child in a thread of its own."""
-        variables = {
-            "GCM_BISECT_NODES": ",".join(subtask.nodes),
-            "GCM_BISECT_SESSION": self._session.id,
-            "GCM_BISECT_SUBTASK": subtask.name,
-        }
         with log.open("wb") as output:
             return subprocess.Popen(
                 self._session.workload.command,
@@ -76,7 +70,7 @@ class CommandLauncher:
                 stdout=output,
                 stderr=output,
                 cwd=self._folder,
-                env={**os.environ, **variables},
+                env={**os.environ, **variables_of(self._session, subtask)},
                 start_new_session=True,
             )
 
@@ -85,8 +79,8 @@ class CommandLauncher:
             return Status.LAUNCH_FAILED, self._refusals.get(subtask.name, "it was not started")
         if (code := child.poll()) is None:
             return Status.RUNNING, ""
-        if code in _NOT_RUN:
-            return Status.LAUNCH_FAILED, f"exited {code}: {_NOT_RUN[code]}"
+        if code in NOT_RUN:
+            return Status.LAUNCH_FAILED, f"exited {code}: {NOT_RUN[code]}"
         ending = f"exited {code}" if code >= 0 else f"died of signal {-code}"
         return Status.FAILED if code else Status.PASSED, ending
 

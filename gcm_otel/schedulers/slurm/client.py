@@ -112,7 +112,7 @@ class SlurmClient:
     async def occupants(self, node: str) -> list[Occupant]:
         """Running, suspended and completing jobs. Text, since JSON may ignore the filter."""
         command = ["squeue", "--all", "--local", f"--nodelist={node}"]
-        return await self._table(command, textual.OCCUPANTS, textual.occupants)
+        return await self.table(command, textual.OCCUPANTS, textual.occupants)
 
     async def queue(self) -> list[Job]:
         """The jobs that the controller holds, which may include some that have just ended."""
@@ -158,13 +158,13 @@ class SlurmClient:
                 raise
             except ComponentError as error:
                 trouble = str(error)
-        result = await self._table(text_command, columns, from_rows)
+        result = await self.table(text_command, columns, from_rows)
         if trouble:  # Text works, so the trouble was the format's and not the cluster's.
             log.info("reading text in place of the JSON of %s: %s", program, trouble)
             self._without_json.add(program)
         return result
 
-    async def _table(
+    async def table(
         self,
         command: Sequence[str],
         columns: Sequence[str],

@@ -10,6 +10,7 @@ from lightkube.resources import core_v1
 from lightkube.types import PatchType
 
 from gcm_otel.bisect.launchers import OriginalJob
+from gcm_otel.bisect.launchers.common import comes_true
 from gcm_otel.bisect.model import Session, Status, Subtask
 from gcm_otel.config.document import document_of
 from gcm_otel.errors import ComponentError, InputError
@@ -188,10 +189,8 @@ class KubernetesLauncher:
 
     async def _leave(self, pods: Callable[[], Awaitable[list[Pod]]]) -> bool:
         """Whether they end in time."""
-        deadline, pause = time.monotonic() + self._settings.start_timeout, 0.1
-        while not all(pod.has_ended for pod in await pods()):
-            if time.monotonic() > deadline:
-                return False
-            await asyncio.sleep(pause)
-            pause = min(pause * 1.5, 3)
-        return True
+
+        async def ended() -> bool:
+            return all(pod.has_ended for pod in await pods())
+
+        return await comes_true(ended, self._settings.start_timeout)

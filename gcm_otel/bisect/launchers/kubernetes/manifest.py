@@ -5,6 +5,7 @@ import math
 import re
 from typing import Any
 
+from gcm_otel.bisect.launchers.common import variables_of
 from gcm_otel.bisect.model import Session, Subtask
 
 from .objects import HOSTNAME, MAIN, SUBTASK, labels_of
@@ -39,11 +40,7 @@ def manifest(
     command, nodes, theirs = session.workload.command, subtask.nodes, original.roles
     labels = {**labels_of(session.id), SUBTASK: subtask.name}
     deadline = math.ceil(session.timeout + settings.start_timeout) + 60
-    variables = {
-        "GCM_BISECT_NODES": ",".join(nodes),
-        "GCM_BISECT_SESSION": session.id,
-        "GCM_BISECT_SUBTASK": subtask.name,
-    }
+    variables = variables_of(session, subtask)
     taints = ["node.kubernetes.io/unschedulable", settings.gpu_resource]
     taints += settings.tolerate.replace(",", " ").split()
 

@@ -6,6 +6,7 @@ do, and has failed whether or not its command ran.
 
 from collections.abc import Sequence
 
+from gcm_otel.bisect.launchers.common import NOT_RUN
 from gcm_otel.bisect.model import Status
 
 from .objects import MAIN, Job, Pod
@@ -78,6 +79,8 @@ def _mishap(pod: Pod) -> str | None:
         end = state.terminated
         if end and end.reason in _NEVER_RAN:
             return f"{end.reason}: {end.message}"
+        if end and name == MAIN and end.exit_code in NOT_RUN:
+            return f"exited {end.exit_code}: {NOT_RUN[end.exit_code]}"
         stillborn = status.phase == "Failed" and not pod.main.terminated
         if end and end.exit_code and stillborn and name not in (MAIN, _AWAITS_MASTER):
             return f"its container {name} exited {end.exit_code}"

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from gcm_otel.bisect.launchers import OriginalJob
+from gcm_otel.bisect.launchers.common import NOT_RUN, comes_true, variables_of
 from gcm_otel.bisect.model import Session, Status, Subtask
 from gcm_otel.config.document import document_of
 from gcm_otel.errors import ComponentError
@@ -22,7 +23,7 @@ from gcm_otel.schedulers.slurm import Job, NoAccounting, Node, SlurmClient, text
 from . import scripts
 from .original import Original, look_up
 from .output import Output
-from .queries import ON_NODES, comes_true, our_user, squeue
+from .queries import ON_NODES, our_user, squeue
 from .reservation import Reservation
 from .settings import SlurmLauncherSettings
 
@@ -161,11 +162,7 @@ class SlurmLauncher:
         """The end of sbatch's command line, with its files in `folder`."""
         original, path = self._original, folder / "script"
         bin_dir = str(self._settings.bin_dir) if self._settings.bin_dir else None
-        variables = {
-            "GCM_BISECT_NODES": ",".join(subtask.nodes),
-            "GCM_BISECT_SESSION": self._session.id,
-            "GCM_BISECT_SUBTASK": subtask.name,
-        }
+        variables = variables_of(self._session, subtask)
         if not original.script:
             script, words = scripts.for_command(self._session.workload.command, variables, bin_dir)
             path.write_text(script)
@@ -237,7 +234,7 @@ class SlurmLauncher:
         if rows:
             code, signal = divmod(int(rows[0]["exit_code"]), 256)
             end = int(rows[0]["EndTime"])
-        if job.state == "failed" and code in (126, 127) and not signal:
+        if job.state == "failed" and code in NOT_RUN and not signal:
             return Status.LAUNCH_FAILED, f"the command could not be run (exit {code})"
         if job.state == "failed":
             return Status.FAILED, f"died of signal {signal}" if signal else f"exited {code}"

@@ -1,12 +1,10 @@
 """Questions about reservations and jobs that only a bisect session asks."""
 
-import asyncio
 import os
 import pwd
 import re
-import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 
 from gcm_otel.errors import ComponentError
 from gcm_otel.schedulers.hostlist import expand
@@ -24,13 +22,8 @@ def our_user() -> str:
 
 async def squeue(client: SlurmClient, columns: Sequence[str], *filters: str) -> list[textual.Row]:
     """Includes the jobs that have just ended."""
-    end = f"|{secrets.token_hex(4)}|"
-    layout = "--Format=" + ",".join(f"{column}:{end}" for column in columns)
     try:
-        text = await client.run("squeue", "--all", "--states=all", "--noheader", layout, *filters)
-        return list(textual.rows(text, columns, end))
-    except ValueError as error:
-        raise ComponentError(f"cannot read what squeue printed: {error}") from None
+        return await client.table(["squeue", "--all", "--states=all", *filters], columns, list)
     except ComponentError as error:
         if "Invalid job id" in str(error):
             return []
@@ -50,13 +43,3 @@ async def reservations(client: SlurmClient, within: float = 0) -> dict[str, list
         for name, start, end, nodes in found
         if int(start) <= now + within and now < int(end)
     }
-
-
-async def comes_true(condition: Callable[[], Awaitable[bool]], seconds: float) -> bool:
-    deadline, pause = time.monotonic() + seconds, 0.1
-    while not await condition():
-        if time.monotonic() > deadline:
-            return False
-        await asyncio.sleep(pause)
-        pause = min(pause * 1.5, 3)
-    return True
