@@ -1,4 +1,6 @@
 import json
+import math
+import os
 import subprocess
 import sys
 import time
@@ -8,7 +10,7 @@ import msgspec
 import pytest
 
 from gcm_otel.actuator import planner
-from gcm_otel.actuator.bisections import model, runner, sessions, trigger
+from gcm_otel.actuator.bisections import folders, model, runner, sessions, trigger
 from gcm_otel.actuator.intake import MAX_EVIDENCE_BYTES
 from gcm_otel.bisect.model import (
     Figures,
@@ -29,7 +31,7 @@ from gcm_otel.signals import SECOND
 from tests.actuator.conftest import serve  # noqa: F401
 from tests.actuator.subscribers import FAILS, PASSES, command, healing, reach
 from tests.support.actuator import token
-from tests.support.harness import GCM_OTEL, wait_for
+from tests.support.harness import GCM_OTEL, process, wait_for
 
 NODES = ("n001", "n002", "n003", "n004")
 N003_IS_BAD = [
@@ -106,7 +108,7 @@ def bisection(api, *states, job="77", rail=None):
         fits = found and found[0]["state"] in states
         return fits and (not rail or (found[0]["hold"] or {}).get("rail") == rail) and found[0]
 
-    return wait_for(there, timeout=60)
+    return wait_for(there, timeout=120)
 
 
 def held_by(api, repair):
@@ -146,18 +148,18 @@ def test_a_session_is_refused_with_the_cause(serve):  # noqa: F811
 def test_a_cordon_that_a_session_lifts_is_not_taken_for_a_release(serve):  # noqa: F811
     api = serve(healing(reboot=command(FAILS)))
     name = reach(api, api.request("n002")[1], "failed")["id"]
-    cluster = api.site.clusters["research"]
+    cluster, began = api.site.clusters["research"], time.time()
 
     def cordon_after_a_survey_without_it(later, at):
         with api.site.database.transaction() as ledger:
-            ledger.now += later
+            ledger.now = began + later
             cluster.nodes, cluster.surveyed_at = {"n002": Presence(True)}, ledger.now + at
             planner.plan(ledger, cluster, {})
             return ledger.repair(name).cordon
 
     def publish(lease):
         with api.site.database.transaction() as ledger:
-            ledger.now += 0 if lease else 100
+            ledger.now = began + (0 if lease else 100)
             sessions.publish(ledger, "research", session(), "me", lease)
 
     publish(60)
@@ -220,8 +222,17 @@ def test_slurms_record_of_a_failed_job_is_heard_and_shadow_mode_only_records(sta
     assert only["job"]["ended_at"] - only["job"]["started_at"] == pytest.approx(60)
 
 
+@pytest.mark.parametrize("duration", [math.nan, math.inf])
+def test_a_record_with_an_impossible_duration_spoils_no_other(start, duration):
+    api = start()
+    record = JobEnd(id="77", run="77@1", nodes="n[001-004]", state="failed", duration=duration)
+    api.report(record.event("", time.time_ns()))
+    job = bisection(api, "recommended")["job"]
+    assert job["started_at"] == job["ended_at"]
+
+
 def test_a_late_alert_explains_the_failure(start):
-    api = start(wait_for_alerts="1s")
+    api = start(wait_for_alerts="10m")
     fail_job(api)
     now = time.time_ns()
     alert = Alert(
@@ -237,6 +248,9 @@ def test_a_late_alert_explains_the_failure(start):
         updated_ns=now,
     )
     api.report(alert.event("", now))
+    with api.site.database.transaction() as ledger:
+        ledger.now += 600
+        trigger.advance(ledger, api.site.clusters["research"])
     assert bisection(api, "skipped", "recommended")["note"] == "GpuXid on n002 explains it"
     after = model.FailedJob(
         id="1", nodes=[], started_at=now / SECOND + 9, ended_at=now / SECOND + 99
@@ -280,13 +294,62 @@ def test_the_rails_hold_a_bisection(start):
     assert "it needs 4" in bisection(api, "approved", rail="unavailable")["hold"]["reason"]
 
 
-def test_one_that_an_earlier_leader_started_is_never_started_again(start, tmp_path):
-    api = start()
+def leave_running(api, deadline):
+    """As an earlier leader would."""
     job = model.FailedJob(id="77", nodes=list(NODES), started_at=0, ended_at=1)
     fields = {"cluster": "research", "reported_by": "slurm", "created_at": time.time()}
-    orphan = model.Bisection(id="b-1", job=job, state=model.Stage.RUNNING, deadline=1, **fields)
+    orphan = model.Bisection(
+        id="b-1", job=job, state=model.Stage.RUNNING, deadline=deadline, **fields
+    )
     with api.site.database.transaction() as ledger:
         model.save(ledger, orphan)
+
+
+def stored_in(folder, stored, age=0):
+    file = folder / "bisect" / stored.id / "session.json"
+    file.parent.mkdir(parents=True)
+    file.write_bytes(msgspec.json.encode(stored))
+    for path in (folder, *folder.rglob("*")):
+        os.utime(path, (time.time() - age,) * 2)
+
+
+def test_an_earlier_leaders_session_is_stopped_when_its_time_is_up(start, tmp_path):
+    env = {"GCM_OTEL_STATE_DIR": str(tmp_path / "bisections/b-1")}
+    words = ["bisect", "start", "--launcher=command", "--nodes=n[001-004]", "--", "sleep", "600"]
+    with process([*GCM_OTEL, *words], tmp_path / "log", env) as child:
+        wait_for(lambda: any(tmp_path.glob("bisections/b-1/bisect/*/logs/*")), 120)
+        api = start()
+        leave_running(api, time.time() + trigger.CLEAR_SECONDS)
+        name = bisection(api, "failed")["session"]
+        stored = api.get(f"/v1/bisect-sessions/{name}")["session"]
+        assert (stored["state"], stored["holding"], child.wait(60)) == ("cleared", False, 1)
+
+
+def test_a_job_whose_name_comes_again_does_not_get_the_old_finding(start, tmp_path):
+    api = start(diagnostic=["true"])
+    name = fail_job(api)["bisection"]["id"]
+    stored_in(tmp_path / "bisections" / name, concluded(), age=trigger.KEPT_SECONDS)
+    ours = msgspec.convert(bisection(api, "recommended"), model.Bisection)
+    assert folders.session_of(tmp_path / "bisections", ours) is None
+    api.call("POST", f"/v1/bisections/{name}/approve")
+    assert "did not reproduce" in bisection(api, "done", "failed")["note"]
+    assert api.repairs() == []
+
+
+def test_folders_go_after_the_retention_unless_they_may_hold_nodes(serve, tmp_path):  # noqa: F811
+    folder, day = tmp_path / "bisections", 86400
+    stored_in(folder / "b-new", concluded(), age=day)
+    stored_in(folder / "b-holding", session(holding=True), age=3 * day)
+    stored_in(folder / "b-old", concluded(), age=3 * day)
+    serve(retention="2d")
+    wait_for(lambda: not (folder / "b-old").exists())
+    folders.prune(folder, time.time() - 2 * day)  # The actuator may not be through yet.
+    assert sorted(path.name for path in folder.iterdir()) == ["b-holding", "b-new"]
+
+
+def test_one_that_an_earlier_leader_started_is_never_started_again(start, tmp_path):
+    api = start()
+    leave_running(api, deadline=1)
     assert "not started again" in bisection(api, "failed")["note"]
     assert not (tmp_path / "bisections").exists()
 

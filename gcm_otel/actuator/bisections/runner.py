@@ -10,20 +10,19 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import msgspec
-
 from gcm_otel.actuator import intake
-from gcm_otel.actuator.bisections import locks, model, sessions, trigger
+from gcm_otel.actuator.bisections import folders, locks, model, sessions, trigger
 from gcm_otel.actuator.bisections.model import Bisection, Stage
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.config import BisectConfig
 from gcm_otel.actuator.errors import Unavailable
+from gcm_otel.actuator.policy import HOUR
 from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.actuator.transitions import ACTUATOR
 from gcm_otel.bisect import uplink
 from gcm_otel.bisect.model import Session
-from gcm_otel.command import ProgramTimedOut, run_program
+from gcm_otel.command import Finished, ProgramTimedOut, run_program
 from gcm_otel.errors import ComponentError
 from gcm_otel.events import Action
 
@@ -52,11 +51,17 @@ class Bisector:
             async with asyncio.TaskGroup() as group:
                 for cluster in list(self._site.clusters.values()):
                     group.create_task(self._tend(cluster))
-                await asyncio.Event().wait()
+                await self._keep_pruned()
         finally:
             for child in self._children.values():
                 child.cancel()
             self._children.clear()
+
+    async def _keep_pruned(self) -> None:
+        while True:
+            before = self._site.database.clock() - self._site.config.retention
+            await asyncio.to_thread(folders.prune, self._folder, before)
+            await asyncio.sleep(HOUR)
 
     async def _tend(self, cluster: Cluster) -> None:
         database = self._site.database
@@ -81,20 +86,26 @@ class Bisector:
     async def _carry_out(self, cluster: Cluster, bisection: Bisection) -> None:
         settings = cluster.config.bisect
         assert settings is not None
-        env = {**_NO_ACTUATOR, "GCM_OTEL_STATE_DIR": str(self._folder / bisection.id)}
-        command = [*PROGRAM, *start_arguments(settings, bisection.job.nodes)]
+        arguments = start_arguments(settings, bisection.job.nodes)
         try:
-            finished = await run_program(command, settings.max_duration, env, outlives_us=True)
+            finished = await self._call(bisection, arguments, settings.max_duration)
             ending = finished.complaint().replace(finished.program, "gcm-otel bisect", 1)
         except ProgramTimedOut:
             ending = f"it did not finish within {settings.max_duration}"
         except ComponentError as error:
             ending = str(error)
+        await self._finish(cluster, bisection, ending)
+
+    async def _call(self, bisection: Bisection, arguments: list[str], timeout: float) -> Finished:
+        env = {**_NO_ACTUATOR, "GCM_OTEL_STATE_DIR": str(self._folder / bisection.id)}
+        return await run_program([*PROGRAM, *arguments], timeout, env, outlives_us=True)
+
+    async def _finish(self, cluster: Cluster, bisection: Bisection, ending: str) -> None:
+        """The session gives its nodes back before repairs may have them."""
         session = await self._session_of(bisection)
         if session and (session.holding or session.state != "concluded"):
             try:
-                clear = [*PROGRAM, "clear", session.id]
-                cleared = await run_program(clear, trigger.CLEAR_SECONDS, env, outlives_us=True)
+                cleared = await self._call(bisection, ["clear", session.id], trigger.CLEAR_SECONDS)
                 ending += f"; its locks may remain: {cleared.complaint()}" if cleared.code else ""
             except ComponentError as error:
                 ending += f"; its locks may remain: {error}"
@@ -106,26 +117,21 @@ class Bisector:
             await asyncio.sleep(1)
 
     async def _follow(self, cluster: Cluster, bisection: Bisection) -> None:
-        """Show its progress. One that an earlier leader started is also closed here."""
+        """Show its progress. One that an earlier leader started is also ended here."""
         orphan, database = bisection.id not in self._children, self._site.database
         session = await self._session_of(bisection)
-        ended = session is not None and session.state not in ("preparing", "running")
-        if orphan and (ended or database.clock() > (bisection.deadline or 0)):
+        left = (bisection.deadline or 0) - database.clock()
+        # A session that is out of reach cannot be cleared, so its lock is kept to the last.
+        is_over = (not session.is_live or left < trigger.CLEAR_SECONDS) if session else left < 0
+        if orphan and is_over:
             ending = "the actuator that started it stopped, and it is not started again"
-            await database.write(
-                partial(_close, cluster=cluster, name=bisection.id, session=session, ending=ending)
-            )
+            finishing = asyncio.create_task(self._finish(cluster, bisection, ending))
+            self._children[bisection.id] = finishing
         elif session:
             await database.write(partial(_mirror, seen=bisection, session=session))
 
     async def _session_of(self, bisection: Bisection) -> Session | None:
-        def read() -> Session | None:
-            for file in (self._folder / bisection.id).rglob("*.json"):
-                with contextlib.suppress(OSError, ValueError):
-                    return msgspec.json.decode(file.read_bytes(), type=Session)
-            return None
-
-        return await asyncio.to_thread(read)
+        return await asyncio.to_thread(folders.session_of, self._folder, bisection)
 
 
 def _mirror(ledger: Ledger, seen: Bisection, session: Session) -> None:

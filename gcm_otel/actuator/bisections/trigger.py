@@ -1,6 +1,7 @@
 """From a failed job to a bisection that may start: the explanation, consent and the rails."""
 
 import hashlib
+import math
 from typing import ClassVar
 
 import msgspec
@@ -53,7 +54,7 @@ def failed_job(report: JobReport, event: Event) -> FailedJob | None:
     if str(span.name).startswith("bisect-"):
         return None
     duration = span.duration
-    ran = max(duration, 0) if isinstance(duration, int | float) else 0
+    ran = duration if isinstance(duration, int | float) and 0 < duration < math.inf else 0
     ended = report.ended_at
     return FailedJob(id=report.job, nodes=report.nodes, started_at=ended - ran, ended_at=ended)
 
