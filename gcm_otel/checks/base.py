@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from gcm_otel.config import Duration, Settings
 from gcm_otel.events import Action
-from gcm_otel.signals import Payload
+from gcm_otel.signals import Payload, Severity
 
 CONFIGURATION = "configuration"
 """A key of the evidence: the failure lies in how the node is set up, not in its hardware."""
@@ -19,6 +19,11 @@ class Verdict(StrEnum):
     FAIL = "fail"
     SKIPPED = "skipped"
     UNKNOWN = "unknown"
+
+    @property
+    def severity(self) -> Severity:
+        grave = {Verdict.FAIL: Severity.ERROR, Verdict.UNKNOWN: Severity.WARN}
+        return grave.get(self, Severity.INFO)
 
 
 class CheckResult(Payload, kw_only=True):

@@ -18,6 +18,8 @@ from .readings import Parts, ask_agent, read_once
 
 AGENT_ALERT = "agent_alert"
 """A key of the evidence: the id of the running agent's alert that a failure repeats."""
+AGENT_ACTION = "agent_action"
+"""Another: the repair that this alert asks for, which the check's `action` may outweigh."""
 _FRESH_INTERVALS = 3
 _FRESH_SLACK = 10
 
@@ -77,6 +79,9 @@ class DeviceCheck(Check, kw_only=True):
 
     def _failure(self, alert: Alert, from_agent: bool) -> CheckResult:
         evidence: dict[str, Any] = {"alert": alert.alert, "alert_evidence": alert.evidence}
+        if from_agent:
+            evidence[AGENT_ALERT] = alert.id
+            evidence |= {AGENT_ACTION: alert.action.value} if alert.action else {}
         return CheckResult(
             check=self.title,
             result=Verdict.FAIL,
@@ -85,7 +90,7 @@ class DeviceCheck(Check, kw_only=True):
             pci=alert.pci,
             device=alert.device,
             xid=alert.xid,
-            evidence=evidence | ({AGENT_ALERT: alert.id} if from_agent else {}),
+            evidence=evidence,
         )
 
 

@@ -1,7 +1,7 @@
 """Where results go: to the running agent, or else straight to a collector and the actuator."""
 
 import asyncio
-import base64
+import dataclasses
 import hashlib
 import logging
 import os
@@ -10,37 +10,50 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from gcm_otel import registry
 from gcm_otel.client import Client
 from gcm_otel.component import Context, Exporter
 from gcm_otel.errors import InputError, explain
+from gcm_otel.events import Action
 from gcm_otel.node import NodeIdentity
 from gcm_otel.runtime import control
-from gcm_otel.signals import Severity
 
-from .base import CheckResult, Verdict
-from .devices import AGENT_ALERT
+from .base import CheckResult, Scene
+from .devices import AGENT_ACTION
+from .hooks.results import Submission
 
 log = logging.getLogger(__name__)
 
 DETECTOR = "gcm-otel-check"
-_MAX_MESSAGE = 40_000
-"""In base64 it must fit the 64 KiB of a line on the agent's socket."""
-_SEVERITIES = {Verdict.FAIL: Severity.ERROR, Verdict.UNKNOWN: Severity.WARN}
+
+
+def report(
+    results: Sequence[CheckResult],
+    scene: Scene,
+    node: NodeIdentity,
+    client: Client | None,
+    cluster: str | None,
+) -> None:
+    """With a `client`, repairs are requested where no agent does it. A failure is only logged."""
+    if tell_agent(scene.state_dir, results, scene.job):
+        return
+    if client and any(result.action for result in results):
+        try:
+            node = dataclasses.replace(node, cluster=cluster or client.cluster())
+        except InputError as error:
+            log.warning("no repair was requested: %s", error)
+        else:
+            request_repairs(client, node, results, scene.job)
+    asyncio.run(export(node, results, scene.job))
 
 
 def tell_agent(state_dir: Path, results: Sequence[CheckResult], job: Mapping[str, str]) -> bool:
-    """Whether an agent took them all."""
-    # The agent has asked for the repair of its own alert already.
-    told = [replace(r, action=None) if AGENT_ALERT in r.evidence else r for r in results]
-    message = msgspec.json.encode({"results": told, "job": dict(job)})
-    if len(message) > _MAX_MESSAGE and (half := len(told) // 2):
-        return all(tell_agent(state_dir, part, job) for part in (told[:half], told[half:]))
+    """Whether an agent took them."""
+    told = [replace(r, action=None) if _agent_has_asked(r) else r for r in results]
     try:
-        answer = control.ask(state_dir, f"results {base64.urlsafe_b64encode(message).decode()}")
+        answer = control.ask(state_dir, f"results {Submission(told, dict(job)).text()}")
     except (FileNotFoundError, ConnectionRefusedError):
         return False
     except OSError as error:
@@ -49,6 +62,12 @@ def tell_agent(state_dir: Path, results: Sequence[CheckResult], job: Mapping[str
         cause = answer[:200].decode(errors="replace").strip() or "no answer"
         log.warning("the agent did not take the results: %s", cause)
     return answer.strip() == b"ok"
+
+
+def _agent_has_asked(result: CheckResult) -> bool:
+    """For as much, by the alert that the result repeats."""
+    asked = result.evidence.get(AGENT_ACTION)
+    return bool(asked and result.action and Action(asked).weight >= result.action.weight)
 
 
 async def export(
@@ -63,10 +82,7 @@ async def export(
     if not variable("ENDPOINT"):
         return
     now = time.time_ns()
-    events = [
-        r.event(r.summary, now, _SEVERITIES.get(r.result, Severity.INFO), attributes=job)
-        for r in results
-    ]
+    events = [r.event(r.summary, now, r.result.severity, attributes=job) for r in results]
     try:
         name = "otlp" if variable("PROTOCOL") == "grpc" else "otlphttp"
         kind: Any = registry.load(registry.Role.EXPORTER, name)

@@ -1,10 +1,15 @@
-"""Suites: checks in YAML, run in the order in which they stand."""
+"""Suites: checks from YAML or from options, run in the order in which they stand."""
 
 import asyncio
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
 
 from gcm_otel.config import SettingError, Settings
+from gcm_otel.config.document import document_of, read_document
+from gcm_otel.errors import InputError
+from gcm_otel.text import unknown
 
 from .base import Check, CheckResult, Scene
 from .command import SiteCommand
@@ -15,6 +20,8 @@ from .runner import REAP_SECONDS, run_check
 from .sdc import SdcScreen
 
 AnyCheck = GpuCheck | InfinibandCheck | DcgmDiag | NcclTest | SdcScreen | SiteCommand
+_TYPES: dict[str, type[Check]] = {kind.__struct_config__.tag: kind for kind in get_args(AnyCheck)}
+_DEFAULT = ("gpu", "infiniband")
 
 
 class Suite(Settings, kw_only=True):
@@ -31,6 +38,36 @@ class Suite(Settings, kw_only=True):
                 raise SettingError(problem, "checks", index)
             if check.timeout <= 0:
                 raise SettingError("must be more than zero", "checks", index, "timeout")
+
+
+def of_options(names: Sequence[str], settings: Mapping[str, Any]) -> Sequence[Check]:
+    """Each setting goes to the checks that have it."""
+    entries = []
+    for name in dict.fromkeys(names or _DEFAULT):
+        if name not in _TYPES:
+            raise InputError(unknown("check", name, _TYPES))
+        own = {key: settings[key] for key in _TYPES[name].__struct_fields__ if key in settings}
+        if name in ("nccl", "command") and "command" not in own:
+            raise InputError(f"{name} needs a program to run: put it after --")
+        entries.append({"type": name, **own})
+    takers = {key: [entry["type"] for entry in entries if key in entry] for key in settings}
+    if idle := [key for key, types in takers.items() if not types]:
+        raise InputError(f'"{idle[0]}" is no setting of {" or ".join(names or _DEFAULT)}')
+    if len(runners := takers.get("command", [])) > 1:
+        raise InputError(f"{' and '.join(runners)} cannot share one command: write a suite")
+    suite: Suite = document_of({"checks": entries}, "options").decode(Suite)
+    return suite.checks
+
+
+def of_suite(file: Path, names: Sequence[str], settings: Mapping[str, Any]) -> Sequence[Check]:
+    if settings:
+        raise InputError(f'with a suite, set "{next(iter(settings))}" in its file')
+    suite: Suite = read_document(file).decode(Suite)
+    titles = [check.title for check in suite.checks]
+    for name in names:
+        if name not in titles:
+            raise InputError(f"{file}: {unknown('check', name, titles)}")
+    return [check for check in suite.checks if not names or check.title in names]
 
 
 async def run_suite(checks: Sequence[Check], scene: Scene) -> list[CheckResult]:

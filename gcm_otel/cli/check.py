@@ -4,35 +4,28 @@ import asyncio
 import os
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, get_args
+from typing import IO, Any
 
 import click
-import msgspec
+from msgspec.structs import replace
 
 from gcm_otel.checks import reporting
-from gcm_otel.checks.base import Check, CheckResult, Scene, Verdict
+from gcm_otel.checks.base import CheckResult, Scene, Verdict
 from gcm_otel.checks.command import CANNOT_TELL
-from gcm_otel.checks.dcgm import DcgmDiag
-from gcm_otel.checks.nccl import NcclTest
 from gcm_otel.checks.runner import overall, run_check
+from gcm_otel.checks.saved import saved_check
 from gcm_otel.checks.sdc import SdcScreen
-from gcm_otel.checks.suite import AnyCheck, Suite, run_suite
-from gcm_otel.cli.options import format_option
+from gcm_otel.checks.suite import of_options, of_suite, run_suite
+from gcm_otel.cli.options import format_option, root_option
 from gcm_otel.cli.output import print_json, print_table
-from gcm_otel.client import Client, connect
-from gcm_otel.command import MAX_OUTPUT
+from gcm_otel.client import connect
 from gcm_otel.config.agent import default_state_dir
-from gcm_otel.config.document import document_of, read_document
 from gcm_otel.conventions import JOB_ID
 from gcm_otel.errors import InputError
-from gcm_otel.node import NodeIdentity, identify
-from gcm_otel.text import unknown
+from gcm_otel.node import identify
 
-_TYPES: dict[str, type[Check]] = {kind.__struct_config__.tag: kind for kind in get_args(AnyCheck)}
-_DEFAULT = ("gpu", "infiniband")
 _STYLES = {Verdict.PASS: "green", Verdict.FAIL: "red", Verdict.UNKNOWN: "magenta"}
 _FILE = click.Path(path_type=Path)
 _COUNT = click.IntRange(min=1)
@@ -47,16 +40,6 @@ class _WithProgram(click.Command):
         rest = super().parse_args(ctx, args[:end])
         ctx.params["command"] = program or None
         return rest
-
-
-class _Saved(Check, kw_only=True):
-    """Judges a tool's saved output as `check` would judge the tool."""
-
-    check: DcgmDiag | NcclTest
-    output: str
-
-    async def run(self, scene: Scene) -> list[CheckResult]:
-        return self.check.judge(self.output)
 
 
 @click.command("check", cls=_WithProgram)
@@ -91,12 +74,7 @@ class _Saved(Check, kw_only=True):
     metavar="FILE",
     help="dcgm, nccl: judge saved output, and report nothing.",
 )
-@click.option(
-    "--root",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    default="/",
-    help="Where the node's /dev, /proc and /sys are.  [default: /]",
-)
+@root_option
 @click.option("--strict", is_flag=True, help="A skipped test makes the whole unknown.")
 @click.option(
     "--validation",
@@ -133,7 +111,7 @@ def command(
     more: Sequence[str],
     gpus: tuple[str, ...],
     saved: IO[bytes] | None,
-    root: Path,
+    root: Path | None,
     strict: bool,
     validation: bool,
     revalidate: str | None,
@@ -171,14 +149,15 @@ def command(
     settings |= dict(map(_setting, more))
     if saved and config is None and tuple(names) == ("nccl",):
         settings.setdefault("command", ["nccl-tests"])
-    checks = _of_suite(config, names, settings) if config else _of_options(names, settings)
+    checks = of_suite(config, names, settings) if config else of_options(names, settings)
     on_cpu = any(isinstance(check, SdcScreen) and check.device == "cpu" for check in checks)
     if on_cpu and revalidate:
         raise InputError("sdc on the CPU says nothing of the GPUs, so it re-validates no machine")
     job = job or os.environ.get("SLURM_JOB_ID")
-    scene = Scene(root.absolute(), default_state_dir(), gpus or None, {JOB_ID: job} if job else {})
+    root = (root or Path("/")).absolute()
+    scene = Scene(root, default_state_dir(), gpus or None, {JOB_ID: job} if job else {})
     if saved:
-        return _show(asyncio.run(run_check(_saved(checks, saved), scene)), output, strict)
+        return _show(asyncio.run(run_check(saved_check(checks, saved), scene)), output, strict)
 
     # Before the checks, so that a missing token does not waste an hour of them.
     client = connect(endpoint, None, token_file, ca_file) if revalidate or request_repair else None
@@ -193,12 +172,8 @@ def command(
         status = _show(results, output, strict)
     finally:  # A closed pipe must not lose a failure.
         if not no_report:
-            told = (
-                [msgspec.structs.replace(r, action=None) for r in results]
-                if validation
-                else results
-            )
-            _report(told, scene, identity, client if request_repair else None, cluster)
+            told = [replace(r, action=None) for r in results] if validation else results
+            reporting.report(told, scene, identity, client if request_repair else None, cluster)
     if client and revalidate and status == 0:
         passed = ", ".join(check.title for check in checks)
         reason = f"gcm-otel check passed on {identity.name}: {passed}"[:2000]
@@ -213,45 +188,6 @@ def _setting(text: str) -> tuple[str, str]:
     if not equals:
         raise InputError(f'--set takes KEY=VALUE, not "{text}"')
     return key, value
-
-
-def _of_options(names: Sequence[str], settings: Mapping[str, Any]) -> Sequence[Check]:
-    """Each setting goes to the checks that have it."""
-    entries = []
-    for name in dict.fromkeys(names or _DEFAULT):
-        if name not in _TYPES:
-            raise InputError(unknown("check", name, _TYPES))
-        own = {key: settings[key] for key in _TYPES[name].__struct_fields__ if key in settings}
-        if name in ("nccl", "command") and "command" not in own:
-            raise InputError(f"{name} needs a program to run: put it after --")
-        entries.append({"type": name, **own})
-    takers = {key: [entry["type"] for entry in entries if key in entry] for key in settings}
-    if idle := [key for key, types in takers.items() if not types]:
-        raise InputError(f'"{idle[0]}" is no setting of {" or ".join(names or _DEFAULT)}')
-    if len(runners := takers.get("command", [])) > 1:
-        raise InputError(f"{' and '.join(runners)} cannot share one command: write a suite")
-    suite: Suite = document_of({"checks": entries}, "options").decode(Suite)
-    return suite.checks
-
-
-def _of_suite(file: Path, names: Sequence[str], settings: Mapping[str, Any]) -> Sequence[Check]:
-    if settings:
-        raise InputError(f'with a suite, set "{next(iter(settings))}" in its file')
-    suite: Suite = read_document(file).decode(Suite)
-    titles = [check.title for check in suite.checks]
-    for name in names:
-        if name not in titles:
-            raise InputError(f"{file}: {unknown('check', name, titles)}")
-    return [check for check in suite.checks if not names or check.title in names]
-
-
-def _saved(checks: Sequence[Check], file: IO[bytes]) -> Check:
-    if len(checks) != 1 or not isinstance(check := checks[0], DcgmDiag | NcclTest):
-        raise InputError("--from takes the output of one check: name dcgm or nccl")
-    if len(data := file.read(MAX_OUTPUT + 1)) > MAX_OUTPUT:
-        raise InputError(f"--from takes {MAX_OUTPUT >> 20} MiB at most")
-    text = data.decode(errors="replace")
-    return _Saved(name=check.title, action=check.action, check=check, output=text)
 
 
 def _show(results: Sequence[CheckResult], output: str, strict: bool) -> int:
@@ -270,22 +206,3 @@ def _show(results: Sequence[CheckResult], output: str, strict: bool) -> int:
         click.echo(f"\n{click.style(verdict, _STYLES[verdict], bold=True)} ({counts})")
     sys.stdout.flush()
     return 2 if any(r.action for r in results) else int(verdict is not Verdict.PASS)
-
-
-def _report(
-    results: Sequence[CheckResult],
-    scene: Scene,
-    node: NodeIdentity,
-    client: Client | None,
-    cluster: str | None,
-) -> None:
-    if reporting.tell_agent(scene.state_dir, results, scene.job):
-        return
-    if client and any(result.action for result in results):
-        try:
-            node = replace(node, cluster=cluster or client.cluster())
-        except InputError as error:
-            reporting.log.warning("no repair was requested: %s", error)
-        else:
-            reporting.request_repairs(client, node, results, scene.job)
-    asyncio.run(reporting.export(node, results, scene.job))

@@ -17,12 +17,17 @@ _ACTUATOR_KEYS = {"listen", "database", "tokens", "clusters"}
 @config_option
 @format_option
 def command(config: Path | None, output: str) -> None:
-    """Check an agent's or an actuator's config, and start nothing."""
+    """Check an agent's or an actuator's config, or a suite of checks, and start nothing."""
     if config is None:
         raise click.UsageError("Name the config with -c FILE.")
     document = read_document(config)
     keys = set(document.value) if isinstance(document.value, dict) else set()
-    if len(keys & _ACTUATOR_KEYS) > len(keys & _AGENT_KEYS):
+    if "checks" in keys and keys.isdisjoint(_AGENT_KEYS | _ACTUATOR_KEYS):
+        from gcm_otel.checks.suite import Suite
+
+        kind = "suite"
+        document.decode(Suite)
+    elif len(keys & _ACTUATOR_KEYS) > len(keys & _AGENT_KEYS):
         from gcm_otel.actuator.config import ActuatorConfig
 
         kind = "actuator"

@@ -1,12 +1,14 @@
 """`gcm-otel check` on a fake node, with a real agent, collector and actuator."""
 
+import json
+
 import pytest
 from click.testing import CliRunner
 
-from gcm_otel.checks.suite import Suite
 from gcm_otel.cli.check import command
-from gcm_otel.config import read_document
 from gcm_otel.errors import InputError
+from gcm_otel.runtime import control
+from tests.checks.test_tools import WRONG, diagnosis
 from tests.support import backends, sysfs
 from tests.support.actuator import actuator_config, actuator_process, token
 from tests.support.fake_nvml import FakeNvml
@@ -37,6 +39,11 @@ def check(root, *arguments):
     return done.return_value, json_lines(done.stdout)
 
 
+def actions_asked(state):
+    alerts = json.loads(control.ask(state, "status"))["alerts"]
+    return {alert["action"] for alert in alerts if alert.get("action")}
+
+
 def test_with_no_agent_the_real_rules_judge_the_gpus(tmp_path, root):
     nvml = FakeNvml(tmp_path, gpus=2)
     done = gcm_otel("check", "--root", root, env=nvml.env)
@@ -65,7 +72,7 @@ def test_a_rail_that_is_down_never_passes_unnoticed(root):
 def test_a_running_agent_gives_the_verdict_and_takes_the_results(tmp_path, root):
     rails = sysfs.rails(root / "sys", 2)
     parts = {
-        "receivers": {"infiniband": {"interval": "100ms"}},
+        "receivers": {"infiniband": {"interval": "100ms", "expected_rate": 400}},
         "processors": {"classify": {}},
         "exporters": {"file": {"path": tmp_path / "events"}},
     }
@@ -81,6 +88,12 @@ def test_a_running_agent_gives_the_verdict_and_takes_the_results(tmp_path, root)
         wait_for(lambda: check(root, "infiniband")[0] == 0)
         assert check(root, "command", "--job", "4711", "--", "true")[0] == 0
         wait_for(lambda: '"4711"' in (tmp_path / "events").read_text())
+
+        rails[0].up(rate=200)  # The agent's alert asks for nothing, but the check's `action` does.
+        wait_for(lambda: check(root, "infiniband")[1][0]["result"] == "fail")
+        assert actions_asked(tmp_path / "state") == set()
+        assert check(root, "infiniband", "--action", "reboot")[0] == 2
+        wait_for(lambda: actions_asked(tmp_path / "state") == {"reboot"})
 
 
 def test_with_no_agent_results_go_to_the_collector_but_saved_ones_do_not(
@@ -147,6 +160,27 @@ def test_a_suite_runs_in_order_or_in_part(tmp_path, root):
 
 
 @pytest.mark.parametrize("name", ["health", "burn-in"])
-def test_shipped_suites_load(name):
-    suite = read_document(REPOSITORY / f"configs/checks/{name}.yaml").decode(Suite)
-    assert [check.title for check in suite.checks][:2] == ["gpu", "infiniband"]
+def test_shipped_suites_are_valid(name):
+    done = gcm_otel("validate", "-c", REPOSITORY / f"configs/checks/{name}.yaml", "--format=json")
+    assert [(line["kind"], line["valid"]) for line in json_lines(done.stdout)] == [("suite", True)]
+
+
+def test_validate_names_the_mistake_in_a_suite(tmp_path):
+    (suite := tmp_path / "suite.yaml").write_text("checks:\n- {type: dcgm, levle: 2}\n")
+    done = gcm_otel("validate", "-c", suite)
+    assert done.returncode == 3
+    assert 'suite.yaml:2: checks[0]: unknown key "levle" (did you mean "level"?)' in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\r"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_saved_output_is_judged_alike_however_it_was_saved(tmp_path, root, encoding, newline):
+    def judged(name, text):
+        (tmp_path / "saved").write_text(text, encoding, newline=newline)
+        [result] = check(root, name, "--from", tmp_path / "saved")[1]
+        return result["result"], result["action"]
+
+    assert judged("dcgm", diagnosis("Fail", 58, 2)) == ("fail", "migrate")
+    assert judged("nccl", WRONG) == ("fail", "reboot")
+    assert judged("nccl", WRONG.replace("n1", "n2", 1)) == ("fail", None)

@@ -8,14 +8,13 @@ from typing import Any
 import msgspec
 
 from gcm_otel import conventions as hw
-from gcm_otel.checks.base import CheckResult, Verdict
+from gcm_otel.checks.base import CheckResult
 from gcm_otel.component import Context
-from gcm_otel.signals import Event, Severity
+from gcm_otel.signals import Event
 
 RULE = "CheckFailed"
 COVERED = "gcm.covered"
 """True where an alert of another rule already asks for this repair of this device, or more."""
-_SEVERITIES = {Verdict.FAIL: Severity.ERROR, Verdict.UNKNOWN: Severity.WARN}
 
 
 class Submission(msgspec.Struct):
@@ -29,6 +28,9 @@ class Submission(msgspec.Struct):
         """Raises `ValueError`."""
         return msgspec.json.decode(base64.urlsafe_b64decode(text + "=="), type=cls)
 
+    def text(self) -> str:
+        return base64.urlsafe_b64encode(msgspec.json.encode(self)).decode()
+
 
 def event_of(result: CheckResult, job: Mapping[str, str], context: Context, time_ns: int) -> Event:
     attributes: dict[str, Any] = {k: v for k, v in job.items() if k.startswith(hw.JOB_PREFIXES)}
@@ -41,8 +43,7 @@ def event_of(result: CheckResult, job: Mapping[str, str], context: Context, time
             attributes[hw.HW_TYPE] = "gpu"
     if _is_covered(result, attributes, context):
         attributes[COVERED] = True
-    severity = _SEVERITIES.get(result.result, Severity.INFO)
-    event_id = uuid.uuid4().hex
+    severity, event_id = result.result.severity, uuid.uuid4().hex
     return result.event(result.summary, time_ns, severity, event_id=event_id, attributes=attributes)
 
 

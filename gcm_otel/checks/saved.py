@@ -1,0 +1,32 @@
+"""A tool's saved output, in place of the tool."""
+
+import codecs
+from collections.abc import Sequence
+from typing import IO
+
+from gcm_otel.command import MAX_OUTPUT
+from gcm_otel.errors import InputError
+
+from .base import Check, CheckResult, Scene
+from .dcgm import DcgmDiag
+from .nccl import NcclTest
+
+
+class _Saved(Check, kw_only=True):
+    check: DcgmDiag | NcclTest
+    output: str
+
+    async def run(self, scene: Scene) -> list[CheckResult]:
+        return self.check.judge(self.output)
+
+
+def saved_check(checks: Sequence[Check], file: IO[bytes]) -> Check:
+    if len(checks) != 1 or not isinstance(check := checks[0], DcgmDiag | NcclTest):
+        raise InputError("--from takes the output of one check: name dcgm or nccl")
+    if len(data := file.read(MAX_OUTPUT + 1)) > MAX_OUTPUT:
+        raise InputError(f"--from takes {MAX_OUTPUT >> 20} MiB at most")
+    # Windows editors add a byte-order mark, and PowerShell's `>` writes UTF-16.
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return _Saved(name=check.title, action=check.action, check=check, output=text)
