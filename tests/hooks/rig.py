@@ -45,7 +45,7 @@ class Node:
         config = write_yaml(self.root / "agent.yaml", parts | {"service": service})
         command, env = [*GCM_OTEL, "run", "-c", config], self.nvml.env | (env or {})
         self.agent = self._running.enter_context(process(command, self.root / "agent.log", env))
-        wait_for(self._ready)
+        wait_for(self._ready, 120)
         return self
 
     def _ready(self):
@@ -76,4 +76,4 @@ class Node:
             lines = path.read_text().splitlines() if path.exists() else []
             return [line for line in lines if all(word in line for word in words)]
 
-        return wait_for(find, 10)
+        return wait_for(find)

@@ -143,12 +143,12 @@ def test_a_process_is_left_over_only_if_a_reading_after_the_grace_shows_it(node)
 
 
 def test_a_diagnostic_that_hangs_is_unknown_and_leaves_no_child(node):
-    hang = f"import os, time; open({str(node.root / 'pid')!r}, 'w').write(str(os.getpid())); time.sleep(99)"
-    node.start(diag_level=1, diag_timeout="1s", dcgmi=[sys.executable, "-c", hang]).prolog()
+    hang = ["sh", "-c", 'echo $$$$ > "$0"; exec sleep 600', str(node.root / "pid")]  # $$ is $.
+    node.start(diag_level=1, diag_timeout="3s", dcgmi=hang).prolog()
     result = node.epilog()
     assert (result.returncode, "did not finish" in result.stderr) == (0, True)
     with pytest.raises(ProcessLookupError):
-        wait_for(lambda: os.kill(int((node.root / "pid").read_text()), 0), 5)
+        wait_for(lambda: os.kill(int((node.root / "pid").read_text()), 0))
 
 
 def test_a_job_with_no_baseline_is_unknown(node):

@@ -1,12 +1,14 @@
-import asyncio
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from gcm_otel.checks.hook_note import TOPIC
+from gcm_otel.checks.hooks import standing
 from gcm_otel.config.agent import load_agent_config
 from gcm_otel.runtime.agent import Agent
 from gcm_otel.runtime.state import StateStore
+from gcm_otel.signals import SECOND
 from tests.support import sysfs
 from tests.support.harness import free_port, write_yaml
 
@@ -72,11 +74,15 @@ async def test_failures_and_advice_outlast_a_restart_and_a_pass_is_urgent(tmp_pa
     assert (exchange.notes[TOPIC]["passes_now"], exchange.urgency) == (True, urgency + 1)
 
 
-async def test_hooks_only_report_once_the_actuator_has_long_been_silent(tmp_path, rail):
-    agent = await agent_of(tmp_path, StateStore(), advice_lifetime="100ms")
+async def test_hooks_only_report_once_the_actuator_has_long_been_silent(
+    tmp_path, rail, monkeypatch
+):
+    agent = await agent_of(tmp_path, StateStore(), advice_lifetime="1h")
     agent.pipelines.exchange.hear({TOPIC: {}})
-    agent.hooks.tick()
-    await asyncio.sleep(0.2)
+    assert (await prolog(agent)).endswith("\nfail\n")
+    monkeypatch.setattr(agent.pipelines.exchange, "answer", lambda *_: None)
+    later = SimpleNamespace(time_ns=lambda: time.time_ns() + 3601 * SECOND)
+    monkeypatch.setattr(standing, "time", later)
     assert "has been silent" in await prolog(agent)
 
 
