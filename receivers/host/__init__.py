@@ -11,7 +11,7 @@ from gcm_otel.config import Address, Duration, SettingError
 from gcm_otel.conventions import NODE
 from gcm_otel.signals import Batch, Kind, Metric, Subject
 
-from .mounts import AVAILABLE, HUNG, INODE_UTILIZATION, UTILIZATION, Mount
+from .mounts import AVAILABLE, HUNG, INODE_UTILIZATION, MOUNT, UTILIZATION, Mount
 from .reach import probe
 
 UNREACHABLE = Metric(
@@ -45,6 +45,7 @@ class Config(ScraperConfig, kw_only=True):
 
 class Memory(msgspec.Struct):
     unusual: Unusual = {}
+    mounts: list[str] = []
 
 
 class HostReceiver(Poller[Config]):
@@ -57,7 +58,7 @@ class HostReceiver(Poller[Config]):
     def setup(self) -> None:
         self._mounts = [Mount(self.node.root, point) for point in dict.fromkeys(self.config.mounts)]
         self._hosts = {name: Subject({NODE: name}) for name in self.config.hosts}
-        self._unusual = (self.state.load(Memory) or Memory()).unusual
+        self._memory = self.state.load(Memory) or Memory()
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     def deadline(self) -> float:
@@ -74,11 +75,13 @@ class HostReceiver(Poller[Config]):
             batch.record(self._hosts[name].series(UNREACHABLE), verdict.value)
             if verdict.value is None:
                 gaps.append(f"cannot try {name} at {verdict.message}")
-        # A missing sample ends no alert, so a host taken off the list gets one last reading.
-        for name in sorted(self._unusual.keys() - hosts.keys()):
+        # A missing sample ends no alert, so what was taken off a list gets one last reading.
+        for name in sorted(self._memory.unusual.keys() - hosts.keys()):
             batch.record(Subject({NODE: name}).series(UNREACHABLE), 0)
-        self._unusual = tell_changes(batch, self._unusual, {n: [v] for n, v in hosts.items()})
-        batch.checkpoint = Memory(self._unusual)
+        for point in sorted({*self._memory.mounts} - {*self.config.mounts}):
+            batch.record(Subject({MOUNT: point}).series(HUNG), 0)
+        unusual = tell_changes(batch, self._memory.unusual, {n: [v] for n, v in hosts.items()})
+        batch.checkpoint = self._memory = Memory(unusual, self.config.mounts)
         if any(gaps):
             self.status.fail("; ".join(filter(None, gaps)), "gaps")
         else:

@@ -8,6 +8,7 @@ from gcm_otel.errors import ComponentError, explain
 from gcm_otel.runtime.worker import Worker
 from gcm_otel.signals import Batch, Kind, Metric, Subject
 
+MOUNT = "gcm.mount"
 UTILIZATION = Metric(
     "gcm.host.disk.utilization",
     Kind.GAUGE,
@@ -28,7 +29,7 @@ class Mount:
 
     def __init__(self, root: Path, point: str) -> None:
         self._point, self._path = point, root / point.lstrip("/")
-        self._subject = Subject({"gcm.mount": point})
+        self._subject = Subject({MOUNT: point})
         self._worker = Worker(f"mount {point}")
 
     async def read(self, timeout: float) -> os.statvfs_result | OSError | None:

@@ -1,7 +1,7 @@
 """Points and events about a cluster's nodes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gcm_otel.conventions import NODE
 from gcm_otel.schedulers.slurm.model import IN_SERVICE, OUT_OF_SERVICE, SUMMARIES, Node
@@ -17,10 +17,15 @@ _MAX_REASON = 1000
 class Roll:
     """The nodes of the last reading. A new agent tells again of each that is out of service."""
 
-    def __init__(self) -> None:
+    def __init__(self, were_out: Iterable[str] = ()) -> None:
         self._cluster = Subject()
         self._subjects: dict[str, Subject] = {}
-        self._out: dict[str, tuple[str, str]] = {}
+        self._out = dict.fromkeys(were_out, ("", ""))
+
+    @property
+    def out(self) -> list[str]:
+        """The nodes that may have an alert, for the next agent's `were_out`."""
+        return sorted(self._out)
 
     def record(self, batch: Batch, nodes: Sequence[Node]) -> None:
         subjects, out = {}, {}
@@ -43,7 +48,7 @@ class Roll:
                 batch.events.append(_change(node, batch.time_ns))
         for name in self._out.keys() - subjects.keys():
             # Only a reading resolves an alert, and a deleted node will have no other.
-            batch.record(self._subjects[name].series(metrics.NODE_UNAVAILABLE, name), 0)
+            batch.record(Subject({NODE: name}).series(metrics.NODE_UNAVAILABLE, name), 0)
         for metric, counts in ((metrics.NODES, states), (metrics.GPUS, gpus)):
             for state, count in counts.items():
                 batch.record(self._cluster.series(metric, state), count)

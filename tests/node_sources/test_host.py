@@ -52,6 +52,9 @@ async def test_a_hung_mount_holds_up_nothing_and_probes_do_not_pile_up(tmp_path,
         release.set()
     assert len(values(batch, "gcm.host.disk.utilization")) == len(calls) == 1
     assert (rig.alert.alert, rig.problem) == ("MountHung", "/nfs does not answer")
+    rig.start({"mounts": ["/"]})  # The file server is given up.
+    await rig.read()
+    assert not rig.alerts
 
 
 async def test_an_unreachable_host_is_observed_until_it_leaves_the_list(tmp_path):

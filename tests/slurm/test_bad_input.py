@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from gcm_otel.runtime.state import StateStore
 from gcm_otel.schedulers.slurm import notation
 from tests.support.harness import build, values
 
@@ -25,7 +26,11 @@ def prints(**document):
     return f"cat <<'END'\n{json.dumps(document)}\nEND"
 
 
-def read(folder, timeout="20s", times=1, **scripts):
+def new_state():
+    return StateStore().scope("slurm")
+
+
+def read(folder, timeout="20s", times=1, state=None, **scripts):
     """The last batch, and the status's message."""
     defaults = {"sinfo": "echo slurm 25.11.0", "scontrol": prints(nodes=[node("a", "MIXED")])}
     for name, script in (
@@ -35,7 +40,7 @@ def read(folder, timeout="20s", times=1, **scripts):
             (folder / name).write_text(f'#!/bin/sh\necho {name} "$@" >> {folder}/calls\n{script}\n')
             (folder / name).chmod(0o755)
     commands = {"bin_dir": str(folder), "timeout": timeout}
-    receiver = build("receiver", "slurm", {"commands": commands})
+    receiver = build("receiver", "slurm", {"commands": commands}, state=state or new_state())
     for _ in range(times):
         asyncio.run(receiver.once())
     return receiver.emitted[-1], receiver.status.report().message
@@ -74,6 +79,13 @@ def test_a_failing_command_is_named_and_the_rest_is_kept(tmp_path, script, cause
     assert cause in message
     assert values(batch, "gcm.slurm.jobs") == []
     assert values(batch, UNAVAILABLE) == [0]
+
+
+def test_a_node_that_is_deleted_while_the_agent_is_down_gets_a_last_reading(tmp_path):
+    state = new_state()
+    read(tmp_path, state=state, scontrol=prints(nodes=[node("a", "IDLE"), node("b", "DOWN")]))
+    batches = [read(tmp_path, state=state)[0] for _ in range(2)]
+    assert [values(batch, UNAVAILABLE, {"gcm.node": "b"}) for batch in batches] == [[0], []]
 
 
 def test_no_nodes_is_not_a_healthy_cluster(tmp_path):
