@@ -51,6 +51,12 @@ def test_whole_clusters(release, states, gpus):
     assert sum(node.gpus for node in nodes) == gpus
 
 
+@pytest.mark.parametrize("release", RELEASES[2:])
+def test_a_node_with_some_of_its_gpus_in_use(release):
+    [node] = structured.nodes(read(f"json-{release}/slurm-node-with-gpus-model-mixed.json"))
+    assert (node.summary, node.gpus, node.gpus_allocated) == ("mixed", 4, 1)
+
+
 @pytest.mark.parametrize(("release", "gpus"), list(zip(RELEASES, [8, 12, 8, 8], strict=True)))
 def test_jobs(release, gpus):
     [running] = structured.queue(read(f"json-{release}/slurm-job-gpus-multi-nodes.json"))
@@ -89,6 +95,27 @@ def test_text_and_json_of_one_cluster_agree_on_jobs():
         job.id: (job.state, job.gpus) for job in structured.queue(read("cli-24.11/squeue.json"))
     }
     assert queue == {"2": ("running", 6), "3": ("running", 8), "5": ("pending", None)}
+    columns = ["JobID", "Name", "UserName", "State", "NodeList", "tres-per-node", "Reason"]
+    blank = dict.fromkeys(textual.SQUEUE, "") | {"NumNodes": "2"}
+    lines = (line.split("|") for line in read("cli-24.11/squeue_parsable.txt").splitlines())
+    text = textual.queue(blank | dict(zip(columns, line, strict=True)) for line in lines)
+    assert {job.id: (job.state, job.gpus) for job in text} == queue
+
+
+def test_sinfo_with_a_states_long_name_and_suffix():
+    names = {"NodeList": "NODELIST ", "StateComplete": "STATE ", "Gres": "GRES "}
+    names |= {"Reason": "REASON ", "TimeStamp": "TIMESTAMP "}
+    blank = dict.fromkeys(textual.SINFO, "")
+    nodes = textual.nodes(
+        blank | {ours: row[theirs].strip() for ours, theirs in names.items()}
+        for row in with_header("text/sample-sinfo-output.txt", "|")
+    )
+    assert [(n.summary, n.reason, n.gpus, bool(n.reason_time)) for n in nodes] == [
+        ("drained", "replace", 8, True),
+        ("allocated", "", 8, False),
+        ("allocated", "", 2, False),
+    ]
+    assert "not_responding" in nodes[0].flags
 
 
 def test_sinfo_of_a_large_cluster():
@@ -115,9 +142,13 @@ def test_sacct_of_a_large_cluster(name, delimiter, expected):
     assert (run.id, run.state, run.gpus, run.exit_code, run.signal) == expected
 
 
-def test_steps_are_not_jobs():
-    steps = with_header("text/sacct-running-first300.txt", "|#")
-    assert len(steps) == 300
+@pytest.mark.parametrize(
+    ("name", "delimiter", "count"),
+    [("sacct-running-first300.txt", "|#", 300), ("sample-sacct-output.txt", "|", 68)],
+)
+def test_steps_are_not_jobs(name, delimiter, count):
+    steps = with_header(f"text/{name}", delimiter)
+    assert len(steps) == count
     assert textual.runs(steps) == []
 
 
