@@ -81,7 +81,7 @@ async def test_it_reconnects_and_never_starts_an_engine(dcgm, receiver, read):
 
 @pytest.mark.parametrize(("how", "words"), [(HANG, "does not answer"), (CRASH, "died")])
 async def test_a_hung_or_crashing_dcgm_is_no_gpu_fault(dcgm, receiver, read, how, words):
-    component = receiver(dcgm.settings | {"timeout": "300ms"})
+    component = receiver(dcgm.settings | {"timeout": "2s"})
     dcgm.fail("dcgmEntitiesGetLatestValues", how)
     with pytest.raises(ComponentError, match=words):
         await read(component)

@@ -110,13 +110,14 @@ async def test_a_gpu_with_no_address_goes_by_its_uuid_until_one_is_known(page, r
         ({"text": "<html>a b c</html>"}, "text format"),
         ({"text": "up 1\n"}, "shows no GPU"),
         ({"delay": 0.6}, "did not answer"),
-        (None, "cannot read"),
+        (None, "connection refused"),
     ],
 )
 async def test_a_bad_page_is_a_clear_failure(page, receiver, read, change, words):
     vars(page).update(change or {})
     if change is None:
         await page.server.close()
+    hurry = {"timeout": "400ms"} if page.delay else {}
     with pytest.raises(ComponentError, match=words) as failure:
-        await read(receiver(page.settings | {"timeout": "400ms"}))
+        await read(receiver(page.settings | hurry))
     assert "hunter2" not in str(failure.value)

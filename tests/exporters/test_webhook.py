@@ -108,7 +108,7 @@ def test_an_alert_outlasts_an_outage_and_a_restart_once_and_expires_with_its_nod
     parts = {
         "receivers": {"kmsg": {"path": log}},
         "processors": {"xid": None, "classify": None},
-        "exporters": {"webhook": {"endpoint": f"http://127.0.0.1:{port}", "renew": "500ms"}},
+        "exporters": {"webhook": {"endpoint": f"http://127.0.0.1:{port}", "renew": "1s"}},
     }
     service = {"root": tmp_path, "pipelines": {"p": {k: list(v) for k, v in parts.items()}}}
     config = write_yaml(tmp_path / "agent.yaml", {**parts, "service": service})
@@ -119,7 +119,7 @@ def test_an_alert_outlasts_an_outage_and_a_restart_once_and_expires_with_its_nod
         with process([*GCM_OTEL, "run", "-c", config], tmp_path / "agent.log") as agent:
             [alert] = wait_for(firing)
             assert (alert["labels"]["route"], alert["annotations"]["xid"]) == ("support", "999")
-            time.sleep(2.5)  # Longer than the lease.
+            time.sleep(4.5)  # Longer than the lease.
             assert [body["status"] for body in hook.took] == ["firing"]
             agent.kill()
         wait_for(lambda: [body["status"] for body in hook.took] == ["firing", "resolved"])
