@@ -15,6 +15,7 @@ from gcm_otel.checks.suite import Suite
 from gcm_otel.component import Component
 from gcm_otel.config.agent import ServiceConfig
 from gcm_otel.config.describe import describe
+from gcm_otel.exporters.prometheus.names import metric_name
 from gcm_otel.processors.classify import describe_default_rules
 from gcm_otel.runtime import telemetry
 from gcm_otel.signals import Metric, Payload
@@ -63,8 +64,6 @@ def _settings() -> Iterator[str]:
 
 
 def _metrics() -> Iterator[str]:
-    from gcm_otel.exporters.prometheus.names import metric_name
-
     sources: dict[Metric, list[str]] = {metric: ["agent"] for metric in telemetry.METRICS}
     for _, name, component in _components():
         for metric in component.metrics:

@@ -10,7 +10,7 @@ from gcm_otel.events import Alert, Health
 from gcm_otel.text import printable
 
 if TYPE_CHECKING:
-    from rich.console import Console
+    from rich.console import Console, RenderableType
     from rich.table import Table
 
 HEALTH_STYLES = {
@@ -47,9 +47,13 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    out = console()
+    print_trimmed(console(), table(columns, rows))
+
+
+def print_trimmed(out: "Console", content: "RenderableType") -> None:
+    """Without the spaces that rich pads each line with."""
     with out.capture() as captured:
-        out.print(table(columns, rows))
+        out.print(content)
     for line in captured.get().splitlines():
         print(line.rstrip())
 

@@ -18,7 +18,7 @@ from rich.segment import SegmentLines
 from rich.text import Text
 
 from gcm_otel.cli.options import config_option, format_option
-from gcm_otel.cli.output import console, print_json
+from gcm_otel.cli.output import console, print_json, print_trimmed
 from gcm_otel.cli.top_frame import METRICS, Frame, frame_of
 from gcm_otel.cli.top_render import render
 from gcm_otel.config import Duration
@@ -63,9 +63,7 @@ def command(config: Path | None, output: str, once: bool, interval: Duration) ->
         print_json(frame)
     elif once or not sys.stdout.isatty() or out.is_dumb_terminal:
         out.width = out.width if sys.stdout.isatty() else _WIDTH
-        with out.capture() as captured:
-            out.print(render(frame))
-        print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+        print_trimmed(out, render(frame))
     else:
         _watch(out, folder, render(frame), interval)
     return 0
