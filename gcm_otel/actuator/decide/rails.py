@@ -85,7 +85,7 @@ def limit(
 ) -> Hold | None:
     """What keeps the repair from starting. `acted` has the times of the node's past actions."""
     limits, size = policy.limits, load.size
-    if acted and now < (until := max(acted) + policy.cooldown):
+    if acted and policy.cooldown and now < (until := max(acted) + policy.cooldown):
         return Hold("cooldown", f"the node's last action was too recent: until {_clock(until)}")
     if sum(at > now - DAY for at in acted) >= limits.per_node_per_day:
         reason = f"the node has had its {limits.per_node_per_day} actions of the last 24 hours"
