@@ -9,34 +9,29 @@ from tests.support import sysfs
 from tests.support.actuator import actuator_config, actuator_process, token
 from tests.support.backends import rotel, victoria_metrics
 from tests.support.fake_nvml import FakeNvml
-from tests.support.harness import GCM_OTEL, gcm_otel, process, recording, wait_for, write_yaml
+from tests.support.harness import (
+    GCM_OTEL,
+    agent_document,
+    boot,
+    gcm_otel,
+    process,
+    recording,
+    wait_for,
+    write_yaml,
+)
 
 XID = "NVRM: Xid (PCI:0000:{:02x}:00): {}, pid=7, name=train, Timeout waiting for GSP\n"
 
 
-def agent_config(folder, listen, receivers=None, exporters=None, node="n001"):
-    (folder / "kern.log").touch()
-    (folder / "proc").mkdir(exist_ok=True)
-    (folder / "proc/uptime").write_text("86400 0")
+def agent_config(folder, listen, receivers=None, exporters=None):
     actuator = {"endpoint": f"http://{listen}", "token": token("agent"), "heartbeat": "1s"}
-    parts = {
-        "receivers": {"kmsg": {"path": folder / "kern.log"}, **(receivers or {})},
-        "processors": {"xid": None, "classify": None},
-        "exporters": {"actuator": actuator, **(exporters or {})},
-    }
-    service = {"cluster": "research", "node": node, "root": folder, "flush_timeout": "2s"}
-    service["pipelines"] = {"health": {role: list(names) for role, names in parts.items()}}
-    return write_yaml(folder / "agent.yaml", {**parts, "service": service})
+    document = agent_document(folder, {"actuator": actuator, **(exporters or {})}, receivers)
+    return write_yaml(folder / "agent.yaml", document)
 
 
 def log_xid(folder, bus=0x9B, code=119):
     with (folder / "kern.log").open("a") as log:
         log.write(XID.format(bus, code))
-
-
-def boot(folder, boot_id):
-    (folder / "proc/sys/kernel/random").mkdir(parents=True, exist_ok=True)
-    (folder / "proc/sys/kernel/random/boot_id").write_text(boot_id)
 
 
 @pytest.mark.parametrize("inputs", ["recorded", "own"])

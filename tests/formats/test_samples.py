@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import shutil
 import sqlite3
 
 import msgspec
@@ -12,7 +11,7 @@ from gcm_otel.actuator.hardware import Hardware
 from gcm_otel.actuator.model import AuditEvent, NodeRecord, Repair, Run, Silence
 from gcm_otel.actuator.policies import PolicyVersion
 from gcm_otel.actuator.store import Database
-from gcm_otel.bisect.store import Folder, root
+from gcm_otel.bisect.store import Folder
 from gcm_otel.events import Alert
 from gcm_otel.runtime.outbox import Entry
 from gcm_otel.runtime.statefile import StateFile
@@ -118,10 +117,25 @@ def test_an_actuator_goes_on_from_its_database(sample, tmp_path):
         assert (status, waiting["state"]) == (200, "dismissed")
 
 
-def test_a_bisect_session_opens(sample):
-    folder = root() / "bisect-5a3b1e"
-    folder.mkdir(parents=True)
-    shutil.copy(sample / "session.json", folder)
-    session = Folder.named("bisect-5a3b1e").look()
-    assert_whole((sample / "session.json").read_text(), session)
+def open_session(file):
+    text = file.read_text()
+    folder = Folder.create(json.loads(text)["id"])
+    (folder.path / "session.json").write_text(text)
+    session = folder.look()
+    assert_whole(text, session)
     assert (session.state, len(session.rounds)) == ("interrupted", 2)
+    return session
+
+
+def test_a_bisect_session_goes_on_to_its_conclusion(sample):
+    session = open_session(sample / "bisect.json")
+    done = gcm_otel("bisect", "start", "--resume", session.id, "--format", "json")
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["faultyNode"] == ["n003"]
+    # Only the stored round has its logs where the sample says.
+    assert all(task["log"].startswith("/var/log/") for task in result["rounds"][0]["subtasks"])
+
+
+def test_a_bisect_session_with_a_running_subtask_opens():
+    assert open_session(SAMPLES / "0.1.0/session.json").rounds[1].subtasks[0].handle == "4711"

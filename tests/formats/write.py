@@ -1,26 +1,25 @@
 """Writes a sample of each stored format with today's code: `python -m tests.formats.write NAME`."""
 
 import contextlib
-import os
 import socket
 import sqlite3
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import msgspec
 
-from gcm_otel.bisect.model import Figures, Problem, Round, Session, Status, Subtask, Workload
-from gcm_otel.bisect.store import Folder
 from tests.support.actuator import actuator_config, actuator_process, token
-from tests.support.harness import gcm_otel, wait_for, write_yaml
+from tests.support.harness import GCM_OTEL, agent_document, gcm_otel, process, wait_for, write_yaml
 
 SAMPLES = Path(__file__).with_name("samples")
 KERNEL_LOG = """\
 NVRM: Xid (PCI:0000:9b:00): 119, pid=7, name=train, Timeout waiting for GSP
 NVRM: Xid (PCI:0000:1b:00): 64, pid=7, name=train, Row remapper error
 """
+WORKLOAD = """case $GCM_BISECT_SUBTASK in *-r2-*) [ "$HANG" ] && touch "$HANG" && sleep 600;; esac
+case $GCM_BISECT_NODES in *n003*) exit 1;; esac
+echo 'GCM_RESULT {"bandwidth_gbps": 180.5}'"""
 ACTIONS = {"reboot": {"type": "subscriber", "new_boot": False}}
 CLUSTER = {
     "actions": ACTIONS,
@@ -31,18 +30,9 @@ CLUSTER = {
 
 
 def agent_config(folder, listen):
-    (folder / "proc/sys/kernel/random").mkdir(parents=True, exist_ok=True)
-    (folder / "proc/sys/kernel/random/boot_id").write_text("boot-1")
-    (folder / "proc/uptime").write_text("86400 0")
-    parts = {
-        "receivers": {"kmsg": {"path": folder / "kern.log"}},
-        "processors": {"xid": None, "classify": None},
-        "exporters": {"actuator": {"endpoint": f"http://{listen}", "token": token("agent")}},
-    }
-    service = {"cluster": "research", "node": "n001", "root": folder, "flush_timeout": "1s"}
-    service["state_dir"] = folder / "state"
-    service["pipelines"] = {"health": {role: list(names) for role, names in parts.items()}}
-    return write_yaml(folder / "agent.yaml", {**parts, "service": service})
+    exporters = {"actuator": {"endpoint": f"http://{listen}", "token": token("agent")}}
+    document = agent_document(folder, exporters, state_dir=folder / "state")
+    return write_yaml(folder / "agent.yaml", document)
 
 
 def dump(file):
@@ -103,37 +93,14 @@ def actuator_database(folder):
 
 
 def bisect_session(folder):
-    """One that was interrupted in its second round."""
-
-    def subtask(number, group, nodes, status, **more):
-        name = f"bisect-5a3b1e-{number}{group.lower()}"
-        return Subtask(name=name, group=group, nodes=nodes, status=status, **more)
-
-    nodes = ["n001", "n002", "n003", "n004"]
-    first = [
-        subtask(1, "A", nodes[:2], Status.PASSED, figures=Figures(bandwidth_gbps=180.5)),
-        subtask(1, "B", nodes[2:], Status.FAILED, detail="exit status 1"),
-    ]
-    second = [subtask(2, "A", nodes[2:3], Status.RUNNING, handle="4711", started_at=1.7e9)]
-    session = Session(
-        id="bisect-5a3b1e",
-        launcher="command",
-        problem=Problem(nodes=tuple(nodes)),
-        workload=Workload(command=["all_reduce_perf"]),
-        timeout=600,
-        state="interrupted",
-        interruption="it was stopped",
-        rounds=[
-            Round(number=1, basis="the two halves", subtasks=first),
-            Round(number=2, basis="B failed", subtasks=second),
-        ],
-        started_by="the-operator",
-        started_at=1.7e9,
-    )
-    with mock.patch.dict(os.environ, GCM_OTEL_STATE_DIR=str(folder / "state")):
-        stored = Folder.create(session.id)
-        stored.save(session)
-    return msgspec.json.format((stored.path / "session.json").read_text()) + "\n"
+    """One that was stopped in its second round, on its way to n003."""
+    mark = folder / "second-round"
+    start = ["bisect", "start", "--nodes", "n[001-004]", "--launcher", "command"]
+    env = {"GCM_OTEL_STATE_DIR": str(folder / "state"), "HANG": str(mark)}
+    with process([*GCM_OTEL, *start, "--", "sh", "-c", WORKLOAD], folder / "log", env, cwd="/"):
+        wait_for(mark.exists)
+    [file] = folder.glob("state/bisect/*/session.json")
+    return msgspec.json.format(file.read_text()) + "\n"
 
 
 def write(target):
@@ -144,7 +111,7 @@ def write(target):
         files = {
             "agent.sql": agent_state(folder),
             "actuator.sql": actuator_database(folder),
-            "session.json": bisect_session(folder),
+            "bisect.json": bisect_session(folder),
         }
     target.mkdir(parents=True)
     for name, text in files.items():

@@ -55,6 +55,31 @@ def write_yaml(path, document):
     return path
 
 
+def boot(root, boot_id):
+    """Put a made-up node in this boot, long past its grace period."""
+    (root / "proc/sys/kernel/random").mkdir(parents=True, exist_ok=True)
+    (root / "proc/sys/kernel/random/boot_id").write_text(boot_id)
+    (root / "proc/uptime").write_text("86400 0")
+
+
+def agent_document(root, exporters, receivers=None, **service):
+    """The config of an agent that classifies `root/kern.log`, and reads nothing of this machine."""
+    if not (root / "proc/uptime").exists():
+        boot(root, "boot-1")
+    (root / "kern.log").touch()
+    parts = {
+        "receivers": {
+            "kmsg": {"path": root / "kern.log", "poll_interval": "50ms"},
+            **(receivers or {}),
+        },
+        "processors": {"xid": None, "classify": None},
+        "exporters": exporters,
+    }
+    defaults = {"cluster": "research", "node": "n001", "root": root, "flush_timeout": "2s"}
+    pipelines = {"health": {role: list(names) for role, names in parts.items()}}
+    return {**parts, "service": {**defaults, **service, "pipelines": pipelines}}
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
