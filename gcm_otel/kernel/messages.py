@@ -37,7 +37,7 @@ LITERALS = (
     b"in I/O wait for more than ",
     b"mlx5_core ",
     b"AER: ",
-    b"FATAL ",
+    b"DPC: ",
     b"severity=Uncorrect",
     b"[Hardware Error]",
     b"Uncorrected hardware memory",
@@ -92,7 +92,7 @@ _BTRFS_DEVICE = r"\(device (?P<device>[^\s):]+)(?::? state \w+)?\)"
 _PORT = rf"[\w-]+ {_PCI}: +"
 _HARDWARE = r"(?:mce: |\{\d+\})?\[Hardware Error\]: +"
 _MLX5 = rf"mlx5_core {_PCI}(?: [\w.-]+)?: "
-_HEALTH = r"print_health_info:\d+:(?:\(pid \d+\):)? +"
+_HEALTH = r"(?:print_health_info:\d+:(?:\(pid \d+\):)? +)?"
 
 RULES = (
     Rule("gpu_off_bus", rf"{_GPU}GPU has fallen off the bus"),
@@ -136,9 +136,11 @@ RULES = (
         r"for more than \d+ seconds",
     ),
     Rule("pcie_aer", rf"{_PORT}AER: (?:Multiple )?Uncorrect\w+ (?:\([\w ()-]+\) )?error "),
-    # Where the port contains an error that the device reported, no AER line need follow.
-    Rule("pcie_aer", rf"{_PORT}DPC: .*ERR_(?:NON)?FATAL "),
-    Rule("pcie_aer", rf"{_PORT}(?:AER: +)?PCIe Bus Error: severity=Uncorrect"),
+    # Where the port contains an error, no AER line need follow.
+    Rule("pcie_aer", rf"{_PORT}DPC: .*(?:ERR_(?:NON)?FATAL|unmasked uncorrectable) "),
+    Rule("pcie_aer", rf"{_PORT}(?:AER: +)?(?:PCIe|CXL) Bus Error: severity=Uncorrect"),
+    # Where the firmware handles errors first, only this line tells an uncorrectable one.
+    Rule("pcie_aer", rf"{_PORT}AER: aer_uncor_severity: "),
     Rule("pcie_aer", rf"{_PORT}AER: can't recover"),
     Rule("pcie_aer", rf"{_PORT}AER: [Dd]evice recovery failed"),
     Rule("mce", rf"{_HARDWARE}Machine check events logged"),
