@@ -23,14 +23,17 @@ _XID = (
 _NOT_PLAIN = (b"\\", b"#", b"\x1b", CAUSE.encode())
 
 
-def flood_in(lines: bytes, prefix: bytes, literals: Sequence[bytes]) -> Flood | None:
-    """`prefix` is a pattern. `None` if a line that holds one of the literals must be parsed."""
+def flood_in(lines: bytes, prefix: bytes, literals: Sequence[bytes]) -> tuple[Flood, int]:
+    """The flood behind this pattern of a prefix, and the number of all lines.
+
+    The flood is empty if a line that holds one of the literals must be parsed.
+    """
     if any(mark in lines for mark in _NOT_PLAIN):
-        return None
+        return [], 0
     parts = _pattern(prefix).split(b"\n" + lines)
-    others = b"\n".join(parts[::3])
+    others = b"".join(parts[::3])  # Each but the empty ones begins with a newline.
     if any(literal in others for literal in literals):
-        return None
+        return [], 0
     pids: defaultdict[bytes, list[bytes | None]] = defaultdict(list)
     for head, pid in zip(parts[1::3], parts[2::3], strict=True):
         pids[head].append(pid)
@@ -38,9 +41,9 @@ def flood_in(lines: bytes, prefix: bytes, literals: Sequence[bytes]) -> Flood | 
     for head, own in pids.items():
         fault, _ = recognise(f"{head.decode()}, text") or (None, None)
         if not isinstance(fault, KernelFault) or fault.code in DECIDED_BY_DETAIL:
-            return None
+            return [], 0
         flood.append((fault, own))
-    return flood
+    return flood, len(parts) // 3 + others.count(b"\n") - 1
 
 
 @lru_cache(maxsize=64)

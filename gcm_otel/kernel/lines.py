@@ -11,8 +11,10 @@ MAX_LINE = 64 * 1024
 BLOCK = 256 * 1024
 """How much to read at once: small enough to stay in the CPU's cache for every search."""
 
-_COMMON = bytes(range(256)).translate(None, b"\nABCEFHILMNRSTUVXfhlxy_-")
+_COMMON = bytes(range(256)).translate(None, b"\nABCDEFHILMNPRSTUVXfhlxy_-")
 _NULS = re.compile(rb"\0+")
+_BLANK = b"\n" + b" " * 510 + b"\n"
+"""Stands for as many NULs. A line for each of them would be slow to read."""
 _COLOUR = re.compile(rb"\x1b(?:\[[0-9;:]*[A-Za-z]|\(B)")
 
 
@@ -31,15 +33,14 @@ class LineSplitter:
         """The position of the first byte that has not been handed out or skipped."""
         self.partial = b""
         self._tally = tally
-        self._overlong = False
+        self._overlong = self._in_nuls = False
 
     def feed(self, block: bytes) -> tuple[int, bytes]:
         """The lines that are now whole, and their position. Skipped bytes keep their room."""
         if b"\0" in block:
-            # A crash or a truncation leaves NULs, with the next real line right behind them.
-            self._tally.skipped["binary"] += len(_NULS.findall(block))
-            self._tally.lines -= block.count(b"\0")  # The reader will take each for a line's end.
-            block = block.replace(b"\0", b"\n")
+            block = self._blank_nuls(block)
+        elif block:
+            self._in_nuls = False
         if self._overlong:
             rest = block.find(b"\n") + 1
             self._overlong = not rest
@@ -60,6 +61,19 @@ class LineSplitter:
     def unfinished(self) -> tuple[int, bytes]:
         """The last line of a log that ends without a newline."""
         return self.offset, self.partial and self.partial + b"\n"
+
+    def _blank_nuls(self, block: bytes) -> bytes:
+        """A crash or a truncation leaves NULs, with the next real line right behind them."""
+        pages, rest = divmod(len(block), len(_BLANK))
+        if block == bytes(len(block)):  # They come by the gigabyte.
+            runs, ends, blanked = 1, 2 * pages + rest, _BLANK * pages + b"\n" * rest
+        else:
+            blanked = block.replace(bytes(len(_BLANK)), _BLANK).replace(b"\0", b"\n")
+            runs, ends = len(_NULS.findall(block)), blanked.count(b"\n") - block.count(b"\n")
+        self._tally.skipped["binary"] += runs - (self._in_nuls and block[0] == 0)
+        self._tally.lines -= ends  # The reader will count them.
+        self._in_nuls = block[-1] == 0
+        return blanked
 
     def _blank_long_lines(self, lines: bytes) -> bytes:
         at = 0

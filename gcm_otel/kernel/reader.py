@@ -84,10 +84,10 @@ class LogReader:
         last, prefix = self._last, self._last_prefix
         if self._begun or not last.trusted or last.repeats or read_prefix(prefix) != last:
             return False
-        flood = flood_in(lines, prefix_pattern(prefix), self._literals + _BYTE_ARRAYS)
+        flood, count = flood_in(lines, prefix_pattern(prefix), self._literals + _BYTE_ARRAYS)
         if not flood or not absorb(last.host, flood):
             return False
-        self._tally.lines += lines.count(b"\n")
+        self._tally.lines += count
         return True
 
     def _text(self, line: bytes, offset: int) -> Sighting | None:

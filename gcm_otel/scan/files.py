@@ -49,6 +49,8 @@ class LogSource:
 
     def read(self, absorb: Callable[[str | None, Flood], bool] | None = None) -> Iterator[Sighting]:
         """Floods are offered to `absorb`, with their host. Those that it takes are left out."""
+        # Once glibc has freed this much, it stops handing each block's pages back to the kernel.
+        bytes(16 * BLOCK)
         splitter, reader, seen = LineSplitter(self.tally), LogReader(self.tally), 0
         try:
             with contextlib.ExitStack() as stack:

@@ -157,6 +157,12 @@ def test_a_name_inside_a_message_forges_nothing():
         ("pcieport 0000:00:03.1: AER: Multiple Uncorrected (Non-Fatal) error received: 0000:01:00.0", {"kind": "pcie_aer", "pci": "0000:00:03"}),
         ("pcieport 0000:30:03.0: DPC: ERR_FATAL detected", {"kind": "pcie_aer", "pci": "0000:30:03"}),
         ("pcieport 0000:30:03.0: DPC: containment event, status:0x000d, ERR_FATAL received from 0000:34:00.0", {"kind": "pcie_aer", "pci": "0000:30:03"}),
+        ("pcieport 0000:30:03.0: DPC: containment event, status:0x1f01: unmasked uncorrectable error detected", {"kind": "pcie_aer", "pci": "0000:30:03"}),
+        ("nvidia 0000:3b:00.0: AER: aer_uncor_severity: 0x00462030", {"kind": "pcie_aer", "pci": "0000:3b:00"}),
+        ("nvidia 0000:3b:00.0: AER: aer_status: 0x00000001, aer_mask: 0x00002000", None),
+        ("cxl_pci 0000:3b:00.0: CXL Bus Error: severity=Uncorrectable (Fatal), type=Transaction Layer", {"kind": "pcie_aer", "pci": "0000:3b:00"}),
+        ("mlx5_core 0000:0c:00.1: synd 0x7: irisc not responding", {"kind": "mlx5", "pci": "0000:0c:00"}),
+        ("mlx5_core 0000:0c:00.1: ext_synd 0x0000", None),
         ("pcieport 0000:30:03.0: DPC: enabled with IRQ 27", None),
         ("pcieport 0000:30:03.0: AER: Uncorrected error received: id=00e0", {"kind": "pcie_aer", "pci": "0000:30:03"}),
         ("mlx5_core 0000:0c:00.1: print_health:819:(pid 0): Fatal error detected", {"kind": "mlx5", "pci": "0000:0c:00"}),
@@ -223,6 +229,13 @@ def test_huge_binary_and_malformed_lines_are_counted_and_skipped(size):
     assert log[seen.offset :] == XID.encode() + b"\n"
     assert +tally.skipped == {"too_long": 1, "binary": 1, "malformed": 1}
     assert tally.lines == 3
+
+
+@pytest.mark.parametrize("size", [300, 1000, 4096, 1 << 20])
+def test_a_long_run_of_nuls_counts_once_and_keeps_its_room(size):
+    log, tally = f"{XID}{chr(0) * 200_001}{XID}\n".encode(), Tally()
+    assert [seen.offset for seen in sightings(log, size, tally)] == [0, len(XID) + 200_001]
+    assert tally == Tally(1, {"binary": 1})
 
 
 PIECES = [XID, *OFF_BUS, "\n", "\n", "\x1b[31m", "\0", "[ 1.0] ", '{"MESSAGE":', "n1: ", "4,1,1,-;"]
