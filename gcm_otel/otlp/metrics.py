@@ -1,17 +1,21 @@
 """Batches of points as OTLP metrics.
 
-Building a message costs many times more than filling it, so each source's is kept for as long
-as the source reports the same series.
+Building a message costs a hundred times more than filling in its values and times, so each
+source's is kept, serialized, for as long as the source reports the same series.
 """
 
+import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from itertools import compress
+from numbers import Integral
+from operator import lt
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 from opentelemetry.proto.metrics.v1 import metrics_pb2
 
 from gcm_otel.otlp.common import SCOPE, add_attributes, utf8
-from gcm_otel.signals import Batch, Kind, Label, Metric, Series
+from gcm_otel.otlp.template import Blanks, Template, picker
+from gcm_otel.signals import Batch, Kind, Label, Metric
 
 _Identity = tuple[str, frozenset[tuple[str, Label]]]
 
@@ -30,17 +34,7 @@ class MetricsEncoder:
             layout = None  # The clock was set back, and a point cannot end before it starts.
         if layout is None or layout.series != batch.series:
             layout = self._layouts[batch.source] = _Layout(self._resource, batch, layout)
-        layout.fill(batch)
-        return layout.request.SerializeToString()
-
-
-@dataclass(slots=True)
-class _Sum:
-    """A cumulative series, which lives on from one layout to the next."""
-
-    index: int
-    point: metrics_pb2.NumberDataPoint
-    last: float
+        return layout.encode(batch)
 
 
 class _Layout:
@@ -49,53 +43,69 @@ class _Layout:
     def __init__(self, resource: Mapping[str, str], batch: Batch, before: "_Layout | None") -> None:
         self.series = batch.series.copy()
         self.time_ns: int = before.time_ns if before else batch.time_ns
-        self.request = ExportMetricsServiceRequest()
-        self.sums: dict[_Identity, _Sum] = {}
-        self._counters: list[_Sum] = []
-        self._points: list[metrics_pb2.NumberDataPoint] = []
+        self._resource = resource
+        # A device was counting before we looked. A start equal to the time is how OTLP says
+        # "unknown"; any earlier one would turn the whole count into a burst.
+        self._starts = [batch.time_ns] * len(self.series)
+        self._last = batch.values.copy()
+        if before is not None:
+            earlier = before._sums()
+            for identity, at in self._sums().items():
+                if (was := earlier.get(identity)) is not None:
+                    self._starts[at], self._last[at] = before._starts[was], before._last[was]
+        self._counters = [at for at, s in enumerate(self.series) if s.metric.kind is Kind.COUNTER]
+        self._of_counters = picker(self._counters)
+        self._doubles: set[int] = set()
+        """A series that has had a fraction stays a double, or one that alternates would have its
+        message built at every turn."""
+        self._template = self._build(batch.values)
 
-        resource_metrics = self.request.resource_metrics.add()
-        add_attributes(resource_metrics.resource.attributes, resource)
+    def encode(self, batch: Batch) -> bytes:
+        now, values = batch.time_ns, batch.values
+        fallen = map(lt, self._of_counters(values), self._of_counters(self._last))
+        for at in compress(self._counters, fallen):  # It was reset since the last reading.
+            self._starts[at] = min(self.time_ns + 1, now)
+        self.time_ns, self._last = now, values.copy()
+        numbers = [*values, *self._starts, now]
+        try:
+            return self._template.fill(numbers)
+        except struct.error:
+            self._template = self._build(values)
+            return self._template.fill(numbers)
+
+    def _sums(self) -> dict[_Identity, int]:
+        """The position of each cumulative series, which lives on from one layout to the next."""
+        return {
+            (series.metric.name, frozenset(series.attributes.items())): at
+            for at, series in enumerate(self.series)
+            if series.metric.kind is not Kind.GAUGE
+        }
+
+    def _build(self, values: list[float]) -> Template:
+        self._doubles |= {at for at, value in enumerate(values) if not _fits_int64(value)}
+        request, blanks, count = ExportMetricsServiceRequest(), Blanks(), len(self.series)
+        resource_metrics = request.resource_metrics.add()
+        add_attributes(resource_metrics.resource.attributes, self._resource)
         scope = resource_metrics.scope_metrics.add(scope=SCOPE)
         bodies: dict[Metric, metrics_pb2.Gauge | metrics_pb2.Sum] = {}
-        for series, value in batch.points():
+        now = blanks.integer(2 * count)
+        for at, series in enumerate(self.series):
             if series.metric not in bodies:
                 bodies[series.metric] = _describe(scope.metrics.add(), series.metric)
             point = bodies[series.metric].data_points.add()
             add_attributes(point.attributes, series.attributes)
-            if series.metric.kind is not Kind.GAUGE:
-                self._start(series, _Sum(len(self._points), point, value), batch.time_ns, before)
-            self._points.append(point)
-
-    def _start(self, series: Series, new: _Sum, now: int, before: "_Layout | None") -> None:
-        identity = (series.metric.name, frozenset(series.attributes.items()))
-        if old := before and before.sums.get(identity):
-            new.point.start_time_unix_nano, new.last = old.point.start_time_unix_nano, old.last
-        else:
-            # A device was counting before we looked. A start equal to the time is how OTLP says
-            # "unknown"; any earlier one would turn the whole count into a burst.
-            new.point.start_time_unix_nano = now
-        self.sums[identity] = new
-        if series.metric.kind is Kind.COUNTER:
-            self._counters.append(new)
-
-    def fill(self, batch: Batch) -> None:
-        now, values = batch.time_ns, batch.values
-        for point, value in zip(self._points, values, strict=True):
             point.time_unix_nano = now
-            if type(value) is float:
-                point.as_double = value
+            if series.metric.kind is not Kind.GAUGE:
+                point.start_time_unix_nano = blanks.integer(count + at)
+            if at in self._doubles:
+                point.as_double = blanks.double(at)
             else:
-                try:
-                    point.as_int = +value  # type: ignore[assignment]  # Protobuf refuses a bool.
-                except (TypeError, ValueError):  # A kind of float, or beyond 63 bits.
-                    point.as_double = float(value)
-        for counter in self._counters:
-            value = values[counter.index]
-            if value < counter.last:  # It was reset at some time since the last reading.
-                counter.point.start_time_unix_nano = min(self.time_ns + 1, now)
-            counter.last = value
-        self.time_ns = now
+                point.as_int = blanks.integer(at)
+        return Template(request.SerializeToString(), blanks)
+
+
+def _fits_int64(value: float) -> bool:
+    return isinstance(value, int | Integral) and -(2**63) <= int(value) < 2**63
 
 
 def _describe(message: metrics_pb2.Metric, metric: Metric) -> metrics_pb2.Gauge | metrics_pb2.Sum:

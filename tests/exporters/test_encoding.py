@@ -43,7 +43,7 @@ def test_640_points_decode_as_the_sdks_do_when_built_and_when_refilled():
         assert oracle.metrics_content(ours) == oracle.metrics_content(theirs)
         batch = batch.copy()
         batch.time_ns += 10
-        batch.values.reverse()
+        batch.values = batch.values[2:] + batch.values[:2]
 
 
 def test_log_records_decode_as_the_sdks_do():
@@ -63,6 +63,33 @@ def test_every_kind_of_number_arrives():
     assert sent(2**64) == ("as_double", 2.0**64)
     assert sent(Duration(1.5)) == ("as_double", 1.5)
     assert math.isnan(sent(math.nan)[1])
+
+
+def test_a_series_that_turns_fractional_is_a_double_from_then_on():
+    encoder, series = MetricsEncoder(RESOURCE), [Subject().series(HW_POWER)]
+    sent = [
+        points(encoder.encode(Batch("nvml", 1, series=series, values=[value])))[0]
+        for value in (3, 3.5, 4, 2**70)
+    ]
+    assert [point.WhichOneof("value") for point in sent] == ["as_int"] + ["as_double"] * 3
+    assert [point.as_int or point.as_double for point in sent] == [3, 3.5, 4, 2**70]
+
+
+labels = st.text("\x00\xffa\U0010ffff", max_size=200) | st.integers(-(2**63), 2**63 - 1)
+numbers = st.integers(-(2**53), 2**53) | st.floats(allow_nan=False) | st.just(0x00FF00FF_00000000)
+
+
+@given(st.lists(st.tuples(st.sampled_from([HW_POWER, HW_ENERGY]), labels, numbers, numbers)))
+def test_each_value_lands_on_its_own_point_whatever_the_labels_hold(rows):
+    series = [Subject({"at": at, "x": row[1]}).series(row[0]) for at, row in enumerate(rows)]
+    encoder = MetricsEncoder(RESOURCE)
+    for column in (2, 3):
+        values = [row[column] for row in rows]
+        sent = points(encoder.encode(Batch("nvml", column, series=series, values=values)))
+        sent.sort(key=lambda point: point.attributes[0].value.int_value)
+        assert [getattr(p, p.WhichOneof("value")) for p in sent] == values
+        assert [p.attributes[1].value.ListFields()[0][1] for p in sent] == [r[1] for r in rows]
+        assert all(point.time_unix_nano == column for point in sent)
 
 
 def test_a_counter_starts_when_first_seen_and_again_after_a_reset():
