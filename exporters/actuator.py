@@ -59,7 +59,7 @@ class ActuatorExporter(Exporter[Config]):
     durable = True
 
     def setup(self) -> None:
-        self._url = self.config.endpoint.rstrip("/").removesuffix("/v1/logs") + "/v1/logs"
+        self.url = self.config.endpoint.rstrip("/").removesuffix("/v1/logs") + "/v1/logs"
         self._client: HttpClient | None = None
         # One call at a time, so that an older heartbeat cannot overtake a newer one.
         self._turn = asyncio.Lock()
@@ -184,7 +184,7 @@ class ActuatorExporter(Exporter[Config]):
             accept = f"{REPLY_TYPE}, application/x-protobuf"
             headers = {"Authorization": f"Bearer {token}", "Accept": accept}
             self._client = HttpClient(headers, self.config.tls, compress=True)
-        return await self._client.post(self._url, encode_logs(self.node.resource(), events))
+        return await self._client.post(self.url, encode_logs(self.node.resource(), events))
 
 
 def _identities(gpus: list[GpuFacts]) -> list[GpuFacts]:

@@ -68,10 +68,10 @@ class WebhookExporter(Exporter[Config]):
     def setup(self) -> None:
         config = self.config
         self._leased = config.format == "alertmanager"
-        self._url = str(config.endpoint)
+        self.url = str(config.endpoint)
         if self._leased:
-            base, mark, query = self._url.partition("?")
-            self._url = base.rstrip("/").removesuffix(_PATH) + _PATH + mark + query
+            base, mark, query = self.url.partition("?")
+            self.url = base.rstrip("/").removesuffix(_PATH) + _PATH + mark + query
         self._client = HttpClient(config.headers, config.tls, compress=False)
         self._firing = {n.alert.id: n for n in self.state.load_all(Notice, _FIRING).values()}
         # A batch that fails halfway is offered again whole.
@@ -168,7 +168,7 @@ class WebhookExporter(Exporter[Config]):
             body = formats.alertmanager(notices, time.time_ns(), lease)
         else:
             body = formats.cloud_event(notices[0].alert, self.node)
-        response = await self._client.post(self._url, body, "application/json")
+        response = await self._client.post(self.url, body, "application/json")
         if response.status in (400, 413, 422):
             raise Rejected(response.complaint())
         if not response.ok:  # A wrong token or path is for a person to mend; the alert waits.

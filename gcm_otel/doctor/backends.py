@@ -76,10 +76,9 @@ async def _actuator(check: str, exporter: Any, config: AgentConfig) -> Finding:
         token = read_secret(settings.token, settings.token_file)
     except InputError as error:
         raise _Gap(str(error), remedy) from None
-    url = settings.endpoint.rstrip("/").removesuffix("/v1/logs") + "/v1/logs"
     headers = {"Authorization": f"Bearer {token}", "Accept": f"{REPLY_TYPE}, {PROTOBUF}"}
     body = encode_logs(exporter.node.resource(), [])
-    response = await _post(url, body, PROTOBUF, headers, settings.tls, remedy)
+    response = await _post(exporter.url, body, PROTOBUF, headers, settings.tls, remedy)
     if response.content_type != REPLY_TYPE:
         detail = f"{response.url} answers, but is not the actuator itself"
         return Finding(check, Result.UNCHECKED, detail)
@@ -95,10 +94,9 @@ async def _webhook(check: str, exporter: Any, config: AgentConfig) -> Finding:
         writer.close()
         detail = f"{public_url(settings.endpoint)} is listening; any request would be an alert"
         return Finding(check, Result.UNCHECKED, detail)
-    path = url.path.rstrip("/").removesuffix("/api/v2/alerts") + "/api/v2/alerts"
-    address, remedy = url._replace(path=path).geturl(), "Correct the credentials in `headers`."
+    remedy = "Correct the credentials in `headers`."
     response = await _post(
-        address, b"[]", "application/json", settings.headers, settings.tls, remedy
+        exporter.url, b"[]", "application/json", settings.headers, settings.tls, remedy
     )
     return Finding(check, Result.OK, f"{response.url} takes alerts")
 
@@ -106,11 +104,8 @@ async def _webhook(check: str, exporter: Any, config: AgentConfig) -> Finding:
 async def _post(
     url: str, body: bytes, kind: str, headers: Mapping[str, str], tls: ClientTls | None, denied: str
 ) -> Response:
-    client = HttpClient(headers, tls, compress=False)
-    try:
+    async with HttpClient(headers, tls) as client:
         response = await client.post(url, body, kind)
-    finally:
-        await client.close()
     if not response.ok:
         raise _Gap(response.complaint(), denied if response.status in (401, 403) else _REACH)
     if response.content_type == "text/html" and response.body:

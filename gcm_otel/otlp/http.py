@@ -1,6 +1,5 @@
-"""Posting to an OTLP/HTTP server, and saying plainly what went wrong."""
+"""The HTTP client of every component, which says plainly what went wrong and leaks no secret."""
 
-import gzip
 import os
 import socket
 import ssl
@@ -9,12 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC
 from email.utils import parsedate_to_datetime
+from typing import Self
 from urllib.parse import urlsplit
 
 import aiohttp
 import msgspec
 from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status
+from isal import isal_zlib
 
 from gcm_otel.config.tls import ClientTls
 from gcm_otel.errors import RetryLater
@@ -23,6 +24,8 @@ from gcm_otel.otlp.common import MAX_RESPONSE, USER_AGENT, quote, secrets_in
 PROTOBUF = "application/x-protobuf"
 RETRYABLE = frozenset({429, 502, 503, 504})
 """The only statuses after which OTLP allows the same data to be sent again."""
+_GZIP = 31
+"""zlib's `wbits` for a gzip container. ISA-L takes a third of zlib's time, for the same size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +36,7 @@ class Response:
     reason: str
     content_type: str
     body: bytes
-    """Cut off at `MAX_RESPONSE`."""
+    """Cut off at the request's limit."""
     retry_after: float | None = None
     secrets: tuple[str, ...] = field(default=(), repr=False)
 
@@ -63,22 +66,58 @@ class Response:
         return self.body[:65536].decode(errors="replace")
 
 
-class HttpClient:
-    """Raises `SettingError` at once for TLS files that cannot be used."""
+class NotListening(RetryLater):
+    """No connection could be made."""
 
-    def __init__(self, headers: Mapping[str, str], tls: ClientTls | None, compress: bool) -> None:
-        self._headers = {"user-agent": USER_AGENT} | {k.lower(): str(v) for k, v in headers.items()}
-        self._secrets = secrets_in(headers)
+
+class HttpClient:
+    """Each call is one attempt, with no deadline of its own, and raises `RetryLater` if no answer
+    came. Creating one raises `SettingError` for TLS files that cannot be used."""
+
+    def __init__(
+        self,
+        headers: Mapping[str, str] | None = None,
+        tls: ClientTls | None = None,
+        compress: bool = False,
+    ) -> None:
+        self._headers = {"user-agent": USER_AGENT} | _lower(headers)
+        self._secrets = secrets_in(headers or {})
         self._tls = tls.context() if tls else None
         self._compress = compress
         self._session: aiohttp.ClientSession | None = None
 
-    async def post(self, url: str, body: bytes, content_type: str = PROTOBUF) -> Response:
-        """One attempt, with no deadline of its own. Raises `RetryLater` if no answer came."""
-        headers = {**self._headers, "content-type": content_type}
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def get(self, url: str, limit: int = MAX_RESPONSE) -> Response:
+        """The body is cut off at `limit` bytes."""
+        return await self._request("GET", url, self._headers, None, limit)
+
+    async def post(
+        self,
+        url: str,
+        body: bytes,
+        content_type: str = PROTOBUF,
+        headers: Mapping[str, str] | None = None,
+    ) -> Response:
+        headers = {**self._headers, **_lower(headers), "content-type": content_type}
         if self._compress:
-            body = gzip.compress(body, compresslevel=1, mtime=0)
+            body = isal_zlib.compress(body, 1, _GZIP)
             headers["content-encoding"] = "gzip"
+        return await self._request("POST", url, headers, body, MAX_RESPONSE)
+
+    async def close(self) -> None:
+        """A later call connects again."""
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    async def _request(
+        self, method: str, url: str, headers: Mapping[str, str], body: bytes | None, limit: int
+    ) -> Response:
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(ssl=self._tls or True),
@@ -86,26 +125,23 @@ class HttpClient:
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
         try:
-            async with self._session.post(
-                url, data=body, headers=headers, allow_redirects=False
+            async with self._session.request(
+                method, str(url), data=body, headers=headers, allow_redirects=False
             ) as reply:
                 return Response(
                     public_url(url),
                     reply.status,
                     reply.reason or "",
                     reply.content_type,
-                    await _read_capped(reply.content),
+                    await _read_capped(reply.content, limit),
                     _retry_after(reply.headers.get("Retry-After", "")),
                     self._secrets,
                 )
         except (aiohttp.ClientError, OSError) as error:
-            cause = quote(_cause(error), self._secrets)
-            raise RetryLater(f"cannot reach {public_url(url)}: {cause}") from None
-
-    async def close(self) -> None:
-        session, self._session = self._session, None
-        if session is not None:
-            await session.close()
+            unconnected = isinstance(error, aiohttp.ClientConnectorError)
+            silent = unconnected and not isinstance(error, aiohttp.ClientSSLError)
+            message = f"cannot reach {public_url(url)}: {quote(_cause(error), self._secrets)}"
+            raise (NotListening if silent else RetryLater)(message) from None
 
 
 def public_url(url: str) -> str:
@@ -114,15 +150,20 @@ def public_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
-async def _read_capped(content: aiohttp.StreamReader) -> bytes:
+def _lower(headers: Mapping[str, str] | None) -> dict[str, str]:
+    return {name.lower(): str(value) for name, value in headers.items()} if headers else {}
+
+
+async def _read_capped(content: aiohttp.StreamReader, limit: int) -> bytes:
     body = bytearray()
-    while len(body) < MAX_RESPONSE and (chunk := await content.read(MAX_RESPONSE - len(body))):
+    while len(body) < limit and (chunk := await content.read(limit - len(body))):
         body += chunk
     return bytes(body)
 
 
 def _retry_after(header: str) -> float | None:
-    header = header.strip()
+    if not (header := header.strip()):
+        return None
     if header.isascii() and header.isdigit():
         return float(header)
     try:

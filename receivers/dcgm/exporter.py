@@ -1,13 +1,13 @@
 """The second way in: the page of a dcgm-exporter."""
 
+import asyncio
 from collections.abc import Collection
 
-import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from gcm_otel.errors import ComponentError
 from gcm_otel.gpu.inventory import GpuInventory
-from gcm_otel.otlp.http import public_url
+from gcm_otel.otlp.http import HttpClient, public_url
 from gcm_otel.runtime.worker import Worker
 
 from . import fields
@@ -30,7 +30,7 @@ _OF_AN_INSTANCE = {*fields.MEMORY, *fields.PROFILING}
 class ExporterPage:
     def __init__(self, config: Config, url: str) -> None:
         self._url, self._timeout = url, config.timeout
-        self._tls = config.tls.context() if config.tls else None
+        self._client = HttpClient(tls=config.tls)
         self._site = {str(site.field) for site in config.fields.values()}
         self._worker = Worker("dcgm-exporter")
 
@@ -40,10 +40,6 @@ class ExporterPage:
             survey = await self._worker.call(parse, await self._fetch(), self._site)
         except TimeoutError:
             raise ComponentError(f"{shown} did not answer within {self._timeout}") from None
-        except (aiohttp.ClientError, OSError) as error:
-            # aiohttp's own messages can hold the URL's password.
-            cause = getattr(error, "strerror", None) or type(error).__name__
-            raise ComponentError(f"cannot read {shown}: {cause}") from None
         except (ValueError, IndexError):
             raise ComponentError(f"{shown} is not in Prometheus's text format") from None
         if not survey.devices:
@@ -54,18 +50,13 @@ class ExporterPage:
         """Each reading has a connection of its own."""
 
     async def _fetch(self) -> str:
-        shown, page = public_url(self._url), bytearray()
-        async with (
-            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(self._timeout)) as session,
-            session.get(self._url, ssl=self._tls or True, allow_redirects=False) as reply,
-        ):
-            if reply.status != 200:
-                raise ComponentError(f"{shown} answered {reply.status}")
-            async for chunk in reply.content.iter_any():
-                page += chunk
-                if len(page) > MAX_PAGE:
-                    raise ComponentError(f"{shown} is larger than {MAX_PAGE // 2**20} MiB")
-        return page.decode(errors="replace")
+        async with self._client, asyncio.timeout(self._timeout):
+            response = await self._client.get(self._url, MAX_PAGE + 1)
+        if response.status != 200:
+            raise ComponentError(response.complaint())
+        if len(response.body) > MAX_PAGE:
+            raise ComponentError(f"{response.url} is larger than {MAX_PAGE // 2**20} MiB")
+        return response.body.decode(errors="replace")
 
 
 def parse(page: str, site: Collection[str]) -> Survey:
