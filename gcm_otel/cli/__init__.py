@@ -4,6 +4,7 @@ import contextlib
 import errno
 import gc
 import importlib
+import io
 import logging
 import os
 import sys
@@ -87,6 +88,8 @@ def cli(verbose: bool) -> None:
 
 def main() -> NoReturn:
     gc.set_threshold(10_000)  # At the default of 700, start-up collects often and finds nothing.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The locale may not be UTF-8.
     try:
         code = cli.main(prog_name="gcm-otel", standalone_mode=False)
     except (click.ClickException, InputError) as error:

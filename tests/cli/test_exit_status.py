@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.harness import GCM_OTEL
+from tests.support.harness import GCM_OTEL, gcm_otel
 
 XID = "NVRM: Xid (PCI:0000:3b:00): 13, pid=1, name=train, Graphics Exception\n"
 
@@ -44,3 +44,9 @@ def test_output_that_is_lost_is_no_degraded_node(full, lines, output):
     with os.fdopen(writing, "w") as unread:
         done = run(*scan, input=XID * lines, stdout=unread)
     assert (done.returncode, done.stderr) == (141, "")
+
+
+def test_text_that_the_locale_lacks_is_spelt_out():
+    scan = ("scan", "-", "--events", "--node", "n\u0153ud")
+    done = gcm_otel(*scan, input=XID, env={"PYTHONIOENCODING": "latin-1"})
+    assert (done.returncode, r"n\u0153ud" in done.stdout) == (0, True)
