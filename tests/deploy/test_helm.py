@@ -112,6 +112,26 @@ def test_an_upgrade_keeps_the_tokens_and_restarts_only_what_changed(kube):
     assert [old == new for old, new in zip(before, state(), strict=True)] == [True, True, False]
 
 
+def test_a_default_that_was_removed_stays_removed_when_values_are_reused(kube):
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())["agent"]["config"]["receivers"]
+    removed = [f"agent.config.receivers.{name}=null" for name in defaults]
+    labels = [r"nodeSelector.nvidia\.com/gpu\.present=null", "nodeSelector.pool=gpu"]
+    try:
+        install(kube, *removed, *labels, "agent.config.receivers.host.interval=1m", verb="upgrade")
+        done = helm("upgrade", NAME, CHART, "--reuse-values", kubeconfig=kube.kubeconfig)
+        assert done.returncode == 0, done.stderr
+        agent, actuator = (
+            yaml.safe_load(stored(kube, "configmaps", f"{NAME}-{part}")["data"][f"{part}.yaml"])
+            for part in ("agent", "actuator")
+        )
+        assert list(agent["receivers"]) == ["host"]
+        assert actuator["clusters"]["default"]["scheduler"]["node_selector"] == {"pool": "gpu"}
+        pods = stored(kube, "daemonsets", f"{NAME}-agent")["spec"]["template"]["spec"]
+        assert pods["nodeSelector"] == {"pool": "gpu"}
+    finally:
+        install(kube, *kube.values, verb="upgrade")
+
+
 def test_the_agent_may_only_get_nodes_and_the_actuator_makes_no_pod_unasked(kube):
     def may(part, verb, resource):
         asked = {"verb": verb, "resource": resource, "namespace": NAME}

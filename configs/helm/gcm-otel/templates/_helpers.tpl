@@ -15,6 +15,15 @@ app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
+{{/* Helm drops a default that is set to null, but passes the null on under --reuse-values. */}}
+{{- define "gcm-otel.nodeSelector" -}}
+{{- $selector := dict -}}
+{{- range $label, $value := .Values.nodeSelector -}}
+{{- if kindIs "string" $value }}{{ $_ := set $selector $label $value }}{{ end -}}
+{{- end -}}
+{{ toJson $selector }}
+{{- end }}
+
 {{- define "gcm-otel.agentBase" -}}
 receivers: {}
 processors: {jobs: {}, stragglers: {}, xid: {}, classify: {}}
@@ -33,6 +42,10 @@ service:
 
 {{- define "gcm-otel.agentConfig" -}}
 {{- $config := mustMergeOverwrite (include "gcm-otel.agentBase" . | fromYaml) (deepCopy .Values.agent.config) -}}
+{{- /* The same for the receivers of values.yaml: to the agent, a null would ask for one. */ -}}
+{{- range list "nvml" "kmsg" "infiniband" "npd" "kubernetes" -}}
+{{- if kindIs "invalid" (index $config.receivers .) }}{{ $_ := unset $config.receivers . }}{{ end -}}
+{{- end -}}
 {{- if not $config.service.pipelines -}}
 {{- $health := dict "receivers" (keys $config.receivers | sortAlpha) "exporters" (keys $config.exporters | sortAlpha) -}}
 {{- $_ := set $health "processors" (list "jobs" "stragglers" "xid" "classify") -}}
@@ -44,7 +57,7 @@ service:
 {{- define "gcm-otel.clusterBase" -}}
 scheduler:
   type: kubernetes
-  node_selector: {{ .Values.nodeSelector | default dict | toJson }}
+  node_selector: {{ include "gcm-otel.nodeSelector" . }}
   reboot: {namespace: {{ .Release.Namespace | quote }}}
 {{- if .Values.actuator.rebootByPod }}
 actions:

@@ -60,7 +60,7 @@ spec:
       tolerations: {{ $actuator.tolerations | toJson }}
       priorityClassName: {{ $actuator.priorityClassName | quote }}
       imagePullSecrets: {{ .Values.image.pullSecrets | toJson }}
-      {{- with .Values.nodeSelector }}
+      {{- with include "gcm-otel.nodeSelector" . | fromJson }}
       affinity:                 # Away from the nodes that it drains, where there are others.
         nodeAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:

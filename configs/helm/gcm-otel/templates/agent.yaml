@@ -28,7 +28,7 @@ spec:
       hostPID: true             # NVML names processes by the host's ids.
       hostNetwork: true         # Node Problem Detector listens on the node's loopback.
       dnsPolicy: ClusterFirstWithHostNet
-      nodeSelector: {{ .Values.nodeSelector | toJson }}
+      nodeSelector: {{ include "gcm-otel.nodeSelector" . }}
       tolerations: {{ $agent.tolerations | toJson }}
       priorityClassName: {{ $agent.priorityClassName | quote }}
       {{- with $agent.runtimeClassName }}
