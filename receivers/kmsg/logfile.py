@@ -6,6 +6,7 @@ import gzip
 import io
 import os
 import re
+import time
 import zlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
@@ -72,14 +73,17 @@ class LogFile:
         """Between readings, the file under the cursor: it can be finished even once deleted."""
         self._seen: object = None
 
+    def wait(self, interval: float, looks: int) -> bool:
+        """Look so many times for a change. True as soon as there is one, or the file is closed."""
+        for _ in range(looks):
+            time.sleep(interval)
+            if not self._open or self._look() != self._seen:
+                return True
+        return False
+
     def catch_up(self, last_line: bool) -> Iterator[Progress]:
         """Read to the present end, a block a step. `last_line` takes an unfinished one too."""
-        stats = [file.stat() for file in self._open]
-        with contextlib.suppress(FileNotFoundError):
-            stats.append(self._path.stat())
-        seen = [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
-        if seen == self._seen:
-            return
+        seen = self._look()
         files, start = self._unread()
         if start is None:
             lost = self._position is not None and self._position.offset > 0
@@ -106,6 +110,12 @@ class LogFile:
             if file is not keep:
                 file.close()
         self._open = [keep] if keep else []
+
+    def _look(self) -> list[tuple[int, int, int]]:
+        stats = [file.stat() for file in self._open]
+        with contextlib.suppress(FileNotFoundError):
+            stats.append(self._path.stat())
+        return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
 
     def _unread(self) -> tuple[list[_File], FilePosition | None]:
         """The files to read, oldest first, and the cursor if the first of them holds it."""

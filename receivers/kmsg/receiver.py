@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import stat
 import time
@@ -180,15 +181,22 @@ class KmsgReceiver(Receiver[Config]):
                 self.status.ok()
                 if not follow:
                     return
-                await asyncio.sleep(self.config.poll_interval)
+                await self._wait_for_change(file)
         except (FileNotFoundError, PermissionError) as error:
             raise SourceAbsent(explain(error) + _hint(path, error)) from None
         finally:
             file.close()
 
-    async def _blocking(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def _wait_for_change(self, file: LogFile) -> None:
+        """The worker does the waiting: a hand-off for each look would cost more than the look."""
+        interval = self.config.poll_interval
+        looks = math.ceil(self.config.timeout / interval)
+        while not await self._blocking(file.wait, interval, looks, sleeps=looks * interval):
+            pass
+
+    async def _blocking(self, function: Callable[..., T], *arguments: Any, sleeps: float = 0) -> T:
         try:
-            async with asyncio.timeout(self.config.timeout):
+            async with asyncio.timeout(self.config.timeout + sleeps):
                 return await self._worker.call(function, *arguments)
         except TimeoutError:
             raise ComponentError(f"the log gave no answer within {self.config.timeout}") from None

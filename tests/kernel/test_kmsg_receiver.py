@@ -11,6 +11,7 @@ from gcm_otel.errors import ComponentError, SourceAbsent
 from gcm_otel.events import KernelFault
 from gcm_otel.gpu.inventory import Gpu, GpuInventory
 from gcm_otel.node import NodeIdentity
+from gcm_otel.receivers.kmsg.logfile import LogFile
 from gcm_otel.runtime.state import StateStore
 from gcm_otel.signals import SECOND, Batch
 from tests.support.harness import build, eventually, values
@@ -169,6 +170,18 @@ async def test_a_hung_disk_is_reported_within_the_deadline(log, monkeypatch):
     monkeypatch.setattr(os, "open", hang)
     with pytest.raises(ComponentError, match="no answer within 50ms"):
         await build("receiver", "kmsg", {"path": log, "timeout": "50ms"}).once()
+    released.set()
+
+
+async def test_a_disk_that_hangs_while_the_log_is_quiet_is_reported_too(log, monkeypatch):
+    released, settings = threading.Event(), {"path": log, "poll_interval": "10ms", "timeout": "1s"}
+    append(log, line(13))
+    receiver = build("receiver", "kmsg", settings)
+    task = asyncio.create_task(receiver.run())
+    await eventually(lambda: codes(receiver))
+    monkeypatch.setattr(LogFile, "_look", lambda self: released.wait())
+    with pytest.raises(ComponentError, match="no answer within 1s"):
+        await task
     released.set()
 
 
