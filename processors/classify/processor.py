@@ -51,8 +51,10 @@ class ClassifyProcessor(Processor[Config]):
         self._listed = None  # Mounts change, and faults that need them are rare.
         if self._swept_ns is None:
             self._resolver.review_stored(self.node.boot_id)
-        self._ledger.follow_guests(batch)
         is_tick = not batch.series and not batch.events
+        if is_tick and self._swept_ns is not None and not self._ledger.incidents:
+            return
+        self._ledger.follow_guests(batch)
         if is_tick or self._swept_ns is None or abs(now - self._swept_ns) >= SECOND:
             self._swept_ns = now
             self._resolver.sweep(send_all=self._once)

@@ -7,6 +7,8 @@ watched values, and work only for those that changed or whose condition is under
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
+from operator import ne
 from typing import Any
 
 import msgspec
@@ -57,6 +59,9 @@ class Scrapes:
         self._layout: list[Series] = []
         self._bindings: list[_Binding] = []
         self._indexes: list[int] = []
+        """Where the watched values are in a scrape."""
+        self._readers: list[int] = []
+        """The binding that reads each of them."""
         self._values: list[float] = []
         self._busy: set[int] = set()
         """The bindings that must be read even if their value is the same."""
@@ -78,13 +83,21 @@ class Scrapes:
         watched = [values[index] for index in self._indexes]
         due = self._busy
         if self._values and watched != self._values:
-            pairs = enumerate(zip(watched, self._values, strict=True))
-            due = due | {at % len(self._bindings) for at, (new, old) in pairs if new != old}
+            due = due.union(compress(self._readers, map(ne, watched, self._values)))
+        if due or rebind:
+            self._review(sorted(due), batch, max_gap, in_grace, once)
+        self._values, self._last_ns = watched, now
+        if self._unstored and abs(now - self._stored_ns) >= _STORE_EVERY:
+            self.store()
+
+    def _review(
+        self, due: list[int], batch: Batch, max_gap: float, in_grace: bool, once: bool
+    ) -> None:
         self._events = {}
         for event in batch.events:
             node = str(event.attributes.get(NODE) or self._context.node.name)
             self._events.setdefault((event.name, node), []).append(event)
-        for position in sorted(due):
+        for position in due:
             binding = self._bindings[position]
             if position not in self._busy:
                 binding.watch.seen_ns = self._last_ns
@@ -92,7 +105,6 @@ class Scrapes:
                 self._busy.add(position)
             else:
                 self._busy.discard(position)
-        self._values, self._last_ns = watched, now
         busy = (self._bindings[position] for position in self._busy)
         self._context.board.doubt(
             f"{self._context.state.scope}|{self._source}",
@@ -102,8 +114,6 @@ class Scrapes:
                 if self._in_doubt(b)
             },
         )
-        if self._unstored and abs(now - self._stored_ns) >= _STORE_EVERY:
-            self.store()
 
     def store(self) -> None:
         self._catch_up()
@@ -252,8 +262,12 @@ class Scrapes:
             if key in bindings or abs(self._ledger.now - (watch.seen_ns or 0)) < _FORGET_AFTER
         }
         self._layout, self._bindings = layout.copy(), list(bindings.values())
-        self._indexes = [binding.index for binding in self._bindings]
-        self._indexes += [b.index if b.divisor is None else b.divisor for b in self._bindings]
+        self._indexes, self._readers = [], []
+        for position, binding in enumerate(self._bindings):
+            for at in (binding.index, binding.divisor):
+                if at is not None:
+                    self._indexes.append(at)
+                    self._readers.append(position)
 
 
 def _rest(series: Series) -> str:

@@ -29,11 +29,12 @@ class Folder:
 
     def read(self) -> list[Claim] | None:
         """`None` if nothing has changed. Raises `OSError`."""
-        read_at, self._read_at = self._read_at, None
-        with contextlib.suppress(FileNotFoundError):
-            if read_at is not None and self._times() == read_at:
-                self._read_at = read_at
+        try:
+            if self._read_at is not None and self._times() == self._read_at:
                 return None
+        except OSError:
+            pass  # If it is more than a file that went, listing the folder fails too.
+        self._read_at = None
         started = time.time_ns()
         with os.scandir(self.path) as entries:
             files = sorted(

@@ -6,21 +6,11 @@ from operator import itemgetter
 from typing import Any
 
 from gcm_otel import conventions as hw
-from gcm_otel.gpu import metrics
 from gcm_otel.signals import Batch, Series
 
 from .ledger import Ledger
 from .model import Slot, tags
-from .summary import Sample, Usage
-
-_SAMPLED = {
-    (metrics.UTILIZATION.name, "general"): "utilization",
-    (hw.HW_POWER.name,): "power",
-    (hw.HW_TEMPERATURE.name, "gpu"): "temperature",
-    (hw.HW_ENERGY.name,): "energy",
-    (metrics.THROTTLE_TIME.name, "power"): "power_throttle",
-    (metrics.THROTTLE_TIME.name, "thermal"): "thermal_throttle",
-}
+from .summary import SAMPLED, Usage
 
 
 def is_ours(attributes: Mapping[str, Any], node: str) -> bool:
@@ -40,22 +30,21 @@ class Layout:
         self.outdated = True
         self._plain: list[Series] = []
         self._tagged: list[Series] = []
-        self._meters: list[tuple[Callable[[list[float]], Any], list[Usage]]] = []
+        self._meters: list[tuple[Callable[[list[float]], Any], Usage]] = []
 
     def apply(self, batch: Batch) -> None:
         if self.outdated or batch.series != self._plain:
             self._build(batch.series)
         batch.series[:] = self._tagged
-        values = [*batch.values, math.nan]
-        for pick, usages in self._meters:
-            sample = Sample._make(pick(values))
-            for usage in usages:
-                usage.add(sample)
+        if self._meters:
+            values = [*batch.values, math.nan]  # What a GPU lacks is picked from the end.
+            for pick, usage in self._meters:
+                usage.add(pick(values))
 
     def _build(self, layout: list[Series]) -> None:
         before = dict(zip(self._plain, self._tagged, strict=True))
         slot_tags: dict[Slot | None, dict[str, str]] = {}
-        positions: dict[str, dict[str, int]] = {}
+        positions: dict[str, dict[tuple[str, ...], int]] = {}
         tagged = layout.copy()
         for at, series in enumerate(layout):
             attributes, metric = series.attributes, series.metric
@@ -64,10 +53,9 @@ class Layout:
             slot = None
             if attributes.get(hw.HW_TYPE) == "gpu" and hw.PCI in attributes:
                 slot = slot_of(attributes)
-                labels = (str(attributes.get(name)) for name in metric.labels)
-                field = _SAMPLED.get((metric.name, *labels))
-                if field and slot.instance is None:
-                    positions.setdefault(slot.pci, {})[field] = at
+                key = (metric.name, *(str(attributes.get(name)) for name in metric.labels))
+                if key in SAMPLED and slot.instance is None:
+                    positions.setdefault(slot.pci, {})[key] = at
             elif metric.name not in self._node_metrics:
                 continue
             if slot not in slot_tags:
@@ -77,9 +65,9 @@ class Layout:
                 tagged[at] = old if old and old.attributes == wanted else Series(metric, wanted)
         self._plain, self._tagged, self._meters = layout.copy(), tagged, []
         for pci, fields in positions.items():
-            if holders := self._ledger.holders(Slot(pci)):
-                pick = itemgetter(*(fields.get(name, -1) for name in Sample._fields))
-                self._meters.append((pick, [record.usage[pci] for record in holders]))
-                for record in holders:
-                    record.shared |= len(holders) > 1 or Slot(pci) not in record.slots()
+            holders = self._ledger.holders(Slot(pci))
+            pick = itemgetter(*(fields.get(key, -1) for key in SAMPLED))
+            for record in holders:
+                self._meters.append((pick, record.usage[pci]))
+                record.shared |= len(holders) > 1 or Slot(pci) not in record.slots()
         self.outdated = False

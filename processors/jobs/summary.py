@@ -1,11 +1,23 @@
 """What a job used and suffered, and the event that closes it."""
 
-from collections.abc import Iterable
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 import msgspec
 
+from gcm_otel import conventions as hw
+from gcm_otel.gpu import metrics
 from gcm_otel.signals import Payload
+
+SAMPLED = (
+    (metrics.UTILIZATION.name, "general"),
+    (hw.HW_POWER.name,),
+    (hw.HW_TEMPERATURE.name, "gpu"),
+    (hw.HW_ENERGY.name,),
+    (metrics.THROTTLE_TIME.name, "power"),
+    (metrics.THROTTLE_TIME.name, "thermal"),
+)
+"""The series of a GPU that a summary is made of: each one's metric and labels."""
 
 
 class JobSummary(Payload, kw_only=True):
@@ -34,17 +46,6 @@ class JobSummary(Payload, kw_only=True):
     """The codes of the Xids among them."""
 
 
-class Sample(NamedTuple):
-    """One scrape of one GPU. NaN stands for a value that is missing: it fails every comparison."""
-
-    utilization: float
-    power: float
-    temperature: float
-    energy: float
-    power_throttle: float
-    thermal_throttle: float
-
-
 class Growth(msgspec.Struct):
     """How much a counter has risen, through resets."""
 
@@ -69,17 +70,19 @@ class Usage(msgspec.Struct):
     power_throttle: Growth = msgspec.field(default_factory=Growth)
     thermal_throttle: Growth = msgspec.field(default_factory=Growth)
 
-    def add(self, sample: Sample) -> None:
-        if sample.utilization >= 0:
-            self.busy += sample.utilization
+    def add(self, sample: Sequence[float]) -> None:
+        """One scrape, in the order of `SAMPLED`. A missing value is NaN: it fails every test."""
+        utilization, power, temperature, energy, power_throttle, thermal_throttle = sample
+        if utilization >= 0:
+            self.busy += utilization
             self.readings += 1
-        if sample.power > self.power:
-            self.power = sample.power
-        if sample.temperature > self.temperature:
-            self.temperature = sample.temperature
-        self.energy.add(sample.energy)
-        self.power_throttle.add(sample.power_throttle)
-        self.thermal_throttle.add(sample.thermal_throttle)
+        if power > self.power:
+            self.power = power
+        if temperature > self.temperature:
+            self.temperature = temperature
+        self.energy.add(energy)
+        self.power_throttle.add(power_throttle)
+        self.thermal_throttle.add(thermal_throttle)
 
     def pause(self) -> None:
         """The job has let go of the GPU: what the counters gain from here is not its doing."""
