@@ -13,7 +13,6 @@ from gcm_otel.events import KernelFault
 from gcm_otel.kernel.messages import recognise
 from gcm_otel.signals import SECOND, Batch, Kind, Label, Metric, Series, Subject
 
-from .fetch import fetch
 from .volumes import is_pod_volume
 
 CONDITIONS = Metric(
@@ -74,12 +73,15 @@ class NpdReceiver(Poller[Config]):
     metrics = (CONDITIONS, PROBLEMS)
 
     def setup(self) -> None:
+        from .fetch import fetch  # An agent with no config loads every receiver, to choose some.
+
+        self._fetch = fetch
         memory, boot_id = self.state.load(Memory), self.node.boot_id
         self._memory = memory if memory and memory.boot_id == boot_id else Memory(boot_id)
         self._subjects = {("", False): Subject()}
 
     async def poll(self, batch: Batch) -> None:
-        page, memory = await fetch(self.config.endpoints), self._memory
+        page, memory = await self._fetch(self.config.endpoints), self._memory
         conditions = [c for c in page.conditions if c.type not in self.config.ignore]
         holding = {c.type: self._hold(c) for c in conditions if c.status == "True"}
         present = [problem for _, problem in holding.values() if problem]
