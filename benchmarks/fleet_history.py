@@ -7,7 +7,7 @@ from sqlalchemy import insert, text
 from benchmarks.actuator_rig import CLUSTER, Agent
 from gcm_otel.actuator.model import AuditEvent, Fault, NodeRecord, Origin, Repair, Run, State
 from gcm_otel.actuator.store import Ledger
-from gcm_otel.actuator.store.rows import to_json
+from gcm_otel.actuator.store.batches import to_json
 from gcm_otel.actuator.store.schema import nodes
 from gcm_otel.events import Action, Alert, Health
 

@@ -12,6 +12,10 @@ from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.errors import Invalid, TooLarge
 from gcm_otel.actuator.model import Fault, NodeRecord, Origin
 from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.store.fleet import alert_key, node_key
+from gcm_otel.actuator.store.repairs import current_repairs_key
+from gcm_otel.actuator.store.requests import request_key
+from gcm_otel.actuator.store.rows import Key
 from gcm_otel.actuator.transitions import rate, reconsider
 from gcm_otel.conventions import CLUSTER
 from gcm_otel.events import Alert, Health, Heartbeat, RepairOutcome, RepairRequest
@@ -74,6 +78,23 @@ def read_report(resource: dict[str, Any], event: Event) -> Report | None:
             f"{event.name}: a hardware id or an alert's name is not short, printable text"
         )
     return Report(cluster, payload, event.time_ns)
+
+
+def keys_of(report: Report) -> list[Key]:
+    """Most of what taking it in will read."""
+    cluster, payload, _ = report
+    node = payload.node
+    if isinstance(payload, Alert):
+        return [alert_key(cluster, node, payload.id)]
+    if isinstance(payload, Heartbeat):
+        return [node_key(cluster, node)]
+    return [
+        node_key(cluster, node),
+        alert_key(cluster, node, payload.alert_id),
+        request_key(_fault_key(cluster, payload)),
+        current_repairs_key(cluster, node),
+        offenders.ALERT_GPUS.key(f"{cluster} {node}", payload.alert_id),
+    ]
 
 
 def take_reports(
@@ -218,9 +239,13 @@ def _evidence(source: Alert | RepairRequest) -> dict[str, Any]:
     }
 
 
+def _fault_key(cluster: str, request: RepairRequest) -> str:
+    return f"agent {cluster} {request.node} {request.request_id}"
+
+
 def _fault(cluster: str, request: RepairRequest, now: float) -> Fault:
     return Fault(
-        key=f"agent {cluster} {request.node} {request.request_id}",
+        key=_fault_key(cluster, request),
         origin=Origin.AGENT,
         requested_by=f"agent:{request.node}",
         check=request.alert,

@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from sqlalchemy import ColumnElement, Table, delete, exists, func, select, tuple_
+from sqlalchemy import ColumnElement, Table, exists, func, select, tuple_
 
 from gcm_otel.actuator.model import State
 from gcm_otel.actuator.offenders import ALERT_GPUS
@@ -53,5 +53,4 @@ def _step(ledger: Ledger, kept: float) -> bool:
 
 def _delete(ledger: Ledger, table: Table, condition: ColumnElement[bool]) -> int:
     chosen = select(*table.primary_key).where(condition).limit(ROWS_PER_STEP).correlate(None)
-    deletion = delete(table).where(tuple_(*table.primary_key).in_(chosen))
-    return ledger.connection.execute(deletion).rowcount
+    return ledger.delete(table, tuple_(*table.primary_key).in_(chosen))

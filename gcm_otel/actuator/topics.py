@@ -10,9 +10,9 @@ from gcm_otel import peers
 from gcm_otel.actuator import hook_drains
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.peers import hear_peers
-from gcm_otel.actuator.reports import Report
+from gcm_otel.actuator.reports import Report, keys_of
 from gcm_otel.actuator.store import Ledger
-from gcm_otel.actuator.store.fleet import node_key
+from gcm_otel.actuator.store.items import CONTROLS
 from gcm_otel.actuator.store.rows import Key
 from gcm_otel.checks import hook_note
 from gcm_otel.events import Heartbeat
@@ -28,9 +28,15 @@ TOPICS: dict[str, tuple[type, Listener]] = {
 
 
 def rows_read(reports: Sequence[Report]) -> list[Key]:
-    """Each heartbeat's own rows, which taking it in and answering its notes will read."""
-    beats = [(cluster, beat.node) for cluster, beat, _ in reports if isinstance(beat, Heartbeat)]
-    return [key for beat in beats for key in (node_key(*beat), hook_drains.HEARD.key(*beat))]
+    """What taking the reports in and answering their notes will read, to have it fetched ahead."""
+    keys = []
+    for report in reports:
+        cluster, payload, _ = report
+        if not report.is_from_outside:
+            keys += keys_of(report)
+            if isinstance(payload, Heartbeat):
+                keys += hook_drains.HEARD.key(cluster, payload.node), CONTROLS.key(cluster, "")
+    return keys
 
 
 def answer_notes(

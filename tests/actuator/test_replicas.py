@@ -4,8 +4,7 @@ import contextlib
 
 import pytest
 
-from gcm_otel.events import Heartbeat
-from tests.support.actuator import actuator_config, actuator_process, agent_request
+from tests.support.actuator import actuator_config, actuator_process, agent_request, heartbeat
 from tests.support.harness import wait_for
 from tests.support.postgres import Postgres, shared_postgres
 
@@ -22,12 +21,6 @@ def cluster(folder, validate):
         "validate": validate,
         "policy": {"mode": "automatic", "auto_approve": [{"action": "reboot"}]},
     }
-
-
-def heartbeat(boot_id, time_ns):
-    return Heartbeat(node="n001", boot_id=boot_id, hardware_id="m1", health="healthy").event(
-        "", time_ns
-    )
 
 
 def ended(api, node):

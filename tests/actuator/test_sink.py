@@ -9,15 +9,16 @@ from alembic.migration import MigrationContext
 from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsServiceResponse
 
 from gcm_otel.actuator.store.schema import metadata
-from gcm_otel.events import REPLY_TYPE, Heartbeat
+from gcm_otel.events import REPLY_TYPE
 from gcm_otel.signals import Event
-from tests.support.actuator import Client, actuator_config, actuator_process, agent_request
+from tests.support.actuator import (
+    Client,
+    actuator_config,
+    actuator_process,
+    agent_request,
+    heartbeat,
+)
 from tests.support.harness import gcm_otel, recording, write_yaml
-
-
-def heartbeat(boot_id="boot-1", time_ns=10, **changes):
-    fields = {"node": "n001", "boot_id": boot_id, "hardware_id": "m1", "health": "healthy"}
-    return Heartbeat(**fields | changes).event("", time_ns)
 
 
 def read_events(response, count):

@@ -1,19 +1,34 @@
-"""A transaction remembers rows and writes heartbeats together, and neither may show."""
+"""A transaction remembers what it reads and delays what it writes, and neither may show."""
 
 import asyncio
+import random
+from functools import partial
 
+import psycopg
 import pytest
+import sqlalchemy
+from sqlalchemy.exc import IntegrityError
 
-from gcm_otel.actuator.model import NodeRecord
-from gcm_otel.actuator.store import Database
+from gcm_otel.actuator.model import Fault, NodeRecord, Origin, Repair, State
+from gcm_otel.actuator.store import Database, Ledger
 from gcm_otel.actuator.store.fleet import node_key
 from gcm_otel.actuator.store.items import LEASES, Lease
-from gcm_otel.events import Health
+from gcm_otel.actuator.store.repairs import current_repairs_key
+from gcm_otel.actuator.store.requests import request_key
+from gcm_otel.actuator.store.schema import items
+from gcm_otel.events import Action, Health
+from gcm_otel.schedulers.base import Cordon
+from tests.support.actuator import heartbeat
+from tests.support.harness import eventually
+from tests.support.postgres import shared_postgres
+
+NAMES = ["n1", "1", 'o\'k "%s" \\ :x ?', "ü𝄞"]
+NOW = 1_700_000_000.1234567
 
 
 @pytest.fixture
 async def database(database_url):
-    database = Database(database_url)
+    database = Database(database_url, lambda: NOW)
     yield database
     await database.close()
 
@@ -21,6 +36,96 @@ async def database(database_url):
 def record(node, boot_id="boot-1", cluster="c"):
     told = {"hardware_id": "m", "health": Health.HEALTHY, "seen_at": 0, "sent_ns": 0}
     return NodeRecord(cluster=cluster, node=node, boot_id=boot_id, **told)
+
+
+def new_repair(repair_id, node):
+    place = {"cluster": "c", "node": node, "created_at": 0, "updated_at": 0}
+    return Repair(id=repair_id, action=Action.REBOOT, faults=[], **place)
+
+
+def change(ledger, chance, step):
+    name, other = chance.choice(NAMES), chance.choice(NAMES)
+    repair = ledger.repair(f"r{chance.randrange(step + 1)}")
+    match chance.randrange(8):
+        case 0:
+            ledger.put(LEASES, name, other, Lease(name, step))
+        case 1:
+            ledger.drop(LEASES, name, other)
+        case 2:
+            ledger.save_node(record(name, f"boot-{step}"))
+        case 3 if not ledger.known_request(name)[0]:
+            told = {"origin": Origin.AGENT, "requested_by": "", "check": "", "evidence": {}}
+            fault = Fault(key=name, action=Action.REBOOT, received_at=0, **told)
+            ledger.remember_request("c", other, fault, repair and repair.id, step % 3 > 0)
+        case 3:
+            ledger.move_requests([name], f"r{step}")
+        case 4:
+            ledger.delete(items, items.c.key == name)
+        case _ if repair:
+            repair.state, repair.cordon = chance.choice(list(State)), chance.choice(list(Cordon))
+            ledger.record(repair, "changed", name, str(step))
+        case _:
+            ledger.save(new_repair(f"r{step}", name))
+
+
+def questions(ledger):
+    asked = [partial(ledger.nodes_asking, "c", 0), partial(ledger.events, {}, 0, 1000)]
+    asked += [partial(ledger.current_repairs, "c"), partial(ledger.count_nodes, "c")]
+    for name in NAMES:
+        asked += [partial(ledger.node, "c", name), partial(ledger.current_repairs, "c", name)]
+        asked += [partial(ledger.known_request, name), partial(ledger.each, LEASES, name)]
+        asked += [partial(ledger.get, LEASES, name, other) for other in NAMES]
+    return asked
+
+
+async def test_a_ledger_answers_as_one_that_remembers_nothing(database):
+    chance = random.Random(1)
+    keys = [k("c", name) for name in NAMES for k in (node_key, current_repairs_key)]
+    keys += [k(name) for name in NAMES for k in (request_key, LEASES.scope)]
+    keys += [LEASES.key(name, other) for name in NAMES for other in NAMES]
+    for first in range(0, 240, 12):
+        with database.transaction() as ledger:
+            for step in range(first, first + 12):
+                ledger.preload(chance.sample(keys, 16))
+                change(ledger, chance, step)
+                if step % 3 == 2:
+                    order = chance.sample(range(len(questions(ledger))), 18)
+                    answers = [questions(ledger)[n]() for n in order]
+                    plain = questions(Ledger(ledger.connection, NOW))
+                    assert answers == [plain[n]() for n in order]
+
+
+async def test_rows_that_are_written_together_keep_their_order_and_their_times(database):
+    with database.transaction() as ledger:
+        for number in range(100):
+            ledger.audit("told", "c", "me", f"{number} \0 {'x' * 50_000}")
+            repair = new_repair(f"r{number}", "n1")
+            repair.external_start = NOW
+            ledger.save(repair)
+    with database.transaction(write=False) as ledger:
+        told = [(event.sequence, event.note[:-50_000]) for event in ledger.events({}, 0, 200)]
+        assert told == [(number + 1, f"{number} \0 ") for number in range(100)]
+        assert [r.id for r in ledger.current_repairs("c", "n1")] == [f"r{n}" for n in range(100)]
+        assert [ledger.external_starts("c", at) for at in (NOW - 3e-7, NOW)] == [100, 0]
+
+
+async def test_a_new_repair_never_takes_the_place_of_another(database):
+    await database.write(lambda ledger: ledger.save(new_repair("r1", "n1")))
+    with pytest.raises(IntegrityError):
+        await database.write(lambda ledger: ledger.save(new_repair("r1", "n2")))
+
+
+def test_heartbeats_that_arrive_together_share_their_statements(api):
+    def statements(count):
+        ran = []
+        note = lambda connection, cursor, statement, *_: ran.append(statement)  # noqa: E731
+        sqlalchemy.event.listen(api.site.database.engine, "before_cursor_execute", note)
+        assert api.report(*(heartbeat(node=f"n{n + 1:03}") for n in range(count)))[0] == 200
+        sqlalchemy.event.remove(api.site.database.engine, "before_cursor_execute", note)
+        return sum(" nodes " in statement for statement in ran)
+
+    statements(50)
+    assert statements(50) == 2
 
 
 async def test_a_transaction_reads_what_it_has_written(database):
@@ -54,3 +159,23 @@ async def test_a_write_that_fails_leaves_nothing_and_spares_those_of_its_commit(
     writes = [database.write(lambda ledger: ledger.save_node(record("n1"))), database.write(fail)]
     await asyncio.gather(*writes, return_exceptions=True)
     assert await database.read(lambda ledger: ledger.nodes({})) == [record("n1")]
+
+
+async def test_a_connection_that_died_in_the_pool_costs_no_request():
+    database = Database(url := shared_postgres().new_database())
+    shared_postgres().reconfigure(url, "application_name = 'again'")
+    await database.write(lambda ledger: ledger.save_node(record("n1")))
+    await database.close()
+
+
+async def test_a_write_sees_the_one_that_it_waited_for_whatever_the_servers_default():
+    url = shared_postgres().new_database()
+    shared_postgres().reconfigure(url, "default_transaction_isolation = 'repeatable read'")
+    one, other = Database(url), Database(url)
+    with psycopg.connect(url, autocommit=True) as watcher, one.transaction() as ledger:
+        ledger.save_node(record("n1"))
+        seen = asyncio.create_task(other.write(lambda ledger: ledger.node("c", "n1")))
+        waiting = "SELECT 1 FROM pg_locks WHERE NOT granted"
+        await eventually(lambda: watcher.execute(waiting).fetchall())
+    assert await seen == record("n1")
+    await asyncio.gather(one.close(), other.close())

@@ -5,7 +5,7 @@ import json
 import urllib.error
 import urllib.request
 
-from gcm_otel.events import RepairRequest
+from gcm_otel.events import Heartbeat, RepairRequest
 from gcm_otel.node import NodeIdentity
 from gcm_otel.otlp.logs import encode_logs
 from tests.support.harness import GCM_OTEL, free_port, listening, process, wait_for, write_yaml
@@ -72,6 +72,11 @@ class Client:
         body = encode_logs(NodeIdentity("n001", cluster).resource(), events)
         sent = {"Content-Type": "application/x-protobuf", **(headers or {})}
         return self.call("POST", "/v1/logs", body, role, sent)
+
+
+def heartbeat(boot_id="boot-1", time_ns=10, **changes):
+    fields = {"node": "n001", "boot_id": boot_id, "hardware_id": "m1", "health": "healthy"}
+    return Heartbeat(**fields | changes).event("", time_ns)
 
 
 def agent_request(alert_id="a1", **changes):

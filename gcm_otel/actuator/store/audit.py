@@ -3,13 +3,12 @@
 from typing import Any
 
 import msgspec
-from sqlalchemy import Executable, func, insert, select
+from sqlalchemy import Executable, func, select
 
 from gcm_otel.actuator.model import AuditEvent, Repair
-from gcm_otel.actuator.store.rows import Rows, Where, matching, to_json
+from gcm_otel.actuator.store.batches import to_json
+from gcm_otel.actuator.store.rows import Rows, Where, matching
 from gcm_otel.actuator.store.schema import events
-
-_APPEND = insert(events)
 
 
 class AuditBook(Rows):
@@ -35,7 +34,7 @@ class AuditBook(Rows):
             detail=msgspec.to_builtins(detail or {}),
         )
         keys = {"cluster": cluster, "node": node, "repair_id": repair and repair.id}
-        self.connection.execute(_APPEND, keys | {"at": self.now, "body": to_json(entry)})
+        self._add(events, keys | {"at": self.now, "body": to_json(entry)})
         self.appended = True
 
     def events(self, where: Where, after: int, limit: int) -> list[AuditEvent]:

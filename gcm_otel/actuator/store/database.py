@@ -17,8 +17,14 @@ import sqlalchemy
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import Engine, StaticPool
-from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError, SQLAlchemyError
+from sqlalchemy import Connection, Engine, StaticPool
+from sqlalchemy.exc import (
+    ArgumentError,
+    DBAPIError,
+    InterfaceError,
+    OperationalError,
+    SQLAlchemyError,
+)
 
 from gcm_otel.actuator.errors import Unavailable
 from gcm_otel.actuator.store.ledger import Ledger
@@ -31,6 +37,14 @@ IN_MEMORY = "sqlite://"
 MAX_WAITING_WRITES = 20_000
 WRITES_PER_COMMIT = 256
 _WRITE_LOCK = 0x67636D  # Any number that no other application takes as its advisory lock.
+_BEGIN = {
+    ("sqlite", False): "BEGIN",
+    ("sqlite", True): "BEGIN IMMEDIATE",
+    ("postgresql", False): "BEGIN",
+    # At a stricter level, which may be the server's default, the snapshot would predate the lock.
+    ("postgresql", True): "BEGIN ISOLATION LEVEL READ COMMITTED; "
+    f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})",
+}
 
 
 class _Work(NamedTuple):
@@ -74,14 +88,11 @@ class Database:
     @contextlib.contextmanager
     def transaction(self, write: bool = True) -> Iterator[Ledger]:
         """Blocks. Commits at the end of the block, unless that raises."""
-        with self.engine.begin() as connection:
-            if connection.dialect.name == "sqlite":
-                connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
-            elif write:
-                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITE_LOCK})")
+        with self._begin(write) as connection:
             ledger = Ledger(connection, self.clock())
             yield ledger
             ledger.flush()
+            connection.commit()
 
     async def read(self, work: Callable[[Ledger], T]) -> T:
         def run() -> T:
@@ -110,6 +121,18 @@ class Database:
         self._writer.shutdown()
         self._readers.shutdown()
         self.engine.dispose()
+
+    def _begin(self, write: bool, again: bool = True) -> Connection:
+        """BEGIN also finds out a connection that died in the pool, which saves a ping."""
+        connection = self.engine.connect()
+        try:
+            connection.exec_driver_sql(_BEGIN[connection.dialect.name, write])
+        except BaseException as error:
+            connection.close()
+            if again and isinstance(error, DBAPIError) and error.connection_invalidated:
+                return self._begin(write, again=False)
+            raise
+        return connection
 
     async def _on(self, threads: ThreadPoolExecutor, call: Callable[[], T]) -> T:
         if self._inline:
@@ -157,11 +180,12 @@ def _cause(error: Exception) -> str:
 
 
 def _connect(url: str) -> Engine:
+    """Neither driver begins a transaction by itself. Both still commit and roll back."""
     if url.startswith("postgresql://"):
         return sqlalchemy.create_engine(
             url.replace("postgresql", "postgresql+psycopg", 1),
-            pool_pre_ping=True,
             connect_args={
+                "autocommit": True,
                 "connect_timeout": 5,
                 "tcp_user_timeout": 30_000,
                 # A replica that freezes while it holds the write lock must not stop the others.
@@ -175,7 +199,6 @@ def _connect(url: str) -> Engine:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     engine = sqlalchemy.create_engine(
         sqlalchemy.URL.create("sqlite", database=str(path)),
-        # Without an isolation level the driver leaves BEGIN to `transaction`.
         connect_args={"isolation_level": None, "timeout": 30},
     )
 

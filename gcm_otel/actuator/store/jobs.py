@@ -7,7 +7,8 @@ import msgspec
 from sqlalchemy import Double, cast, delete, func, select, text
 
 from gcm_otel.actuator.model import Repair
-from gcm_otel.actuator.store.rows import Rows, to_json
+from gcm_otel.actuator.store.batches import to_json
+from gcm_otel.actuator.store.rows import Rows
 from gcm_otel.actuator.store.schema import jobs, repairs, requests
 
 
@@ -93,4 +94,4 @@ class JobBook(Rows):
 
     def repairs_since(self, cluster: str, since: float) -> list[Repair]:
         recent = (repairs.c.cluster == cluster) & (repairs.c.updated_at > since)
-        return self._all(Repair, select(repairs.c.body).where(recent))
+        return self._all(Repair, repairs, select(repairs.c.body).where(recent))

@@ -1,32 +1,29 @@
 """Repairs, and the actions that they have carried out."""
 
 import msgspec
-from sqlalchemy import bindparam, func, insert, literal_column, select, true, union, update
+from sqlalchemy import bindparam, func, literal_column, select, true, union, update
 
 from gcm_otel.actuator.model import Repair, Run, State, Step
 from gcm_otel.actuator.store.audit import AuditBook
-from gcm_otel.actuator.store.rows import Where, matching, to_json
+from gcm_otel.actuator.store.batches import Lookup, to_json
+from gcm_otel.actuator.store.rows import Key, Where, matching
 from gcm_otel.actuator.store.schema import repairs, runs
 from gcm_otel.schedulers.base import Cordon
 
-_IS_OPEN = repairs.c.state.in_([literal_column(f"'{s.value}'") for s in State if s.is_open])
 MAX_HISTORY = 200
 """Lines kept in a repair itself. The audit has them all."""
 
-_REPAIR = select(repairs.c.body).where(repairs.c.id == bindparam("id"))
-_OPEN_REPAIR = select(repairs.c.body).where(
-    repairs.c.cluster == bindparam("cluster"),
-    repairs.c.node == bindparam("node"),
-    _IS_OPEN,
+_OPEN = [f"'{state.value}'" for state in State if state.is_open]
+_IS_OPEN = repairs.c.state.in_(map(literal_column, _OPEN))
+_REPAIR = Lookup(repairs, ("id",))
+_CURRENT_ON_NODE = Lookup(
+    repairs, ("cluster", "node"), only=f"state IN ({', '.join(_OPEN)}) OR holding", order="sequence"
 )
-_UPDATE_REPAIR = update(repairs).where(repairs.c.id == bindparam("repair_id"))
-_INSERT_REPAIR = insert(repairs)
 
 # Building a union costs far more than running it.
 _HERE = select(repairs.c.body, repairs.c.sequence).where(repairs.c.cluster == bindparam("cluster"))
-_CURRENT, _CURRENT_ON_NODE = (
-    union(rows.where(_IS_OPEN), rows.where(repairs.c.holding == true())).order_by("sequence")
-    for rows in (_HERE, _HERE.where(repairs.c.node == bindparam("node")))
+_CURRENT = union(_HERE.where(_IS_OPEN), _HERE.where(repairs.c.holding == true())).order_by(
+    "sequence"
 )
 _RECENT = select(runs.c.body, runs.c.sequence).where(
     runs.c.cluster == bindparam("cluster"), runs.c.at > bindparam("since")
@@ -36,12 +33,16 @@ _RUNS = union(
 ).order_by("sequence")
 
 
+def current_repairs_key(cluster: str, node: str) -> Key:
+    return _CURRENT_ON_NODE, (cluster, node)
+
+
 class RepairBook(AuditBook):
     def repair(self, repair_id: str) -> Repair | None:
-        return self._one(Repair, _REPAIR, id=repair_id)
+        return self._one(Repair, (_REPAIR, (repair_id,)))
 
     def open_repair(self, cluster: str, node: str) -> Repair | None:
-        return self._one(Repair, _OPEN_REPAIR, cluster=cluster, node=node)
+        return next((r for r in self.current_repairs(cluster, node) if r.state.is_open), None)
 
     def repairs(
         self, where: Where, after: int, limit: int, newest_first: bool = False
@@ -57,7 +58,9 @@ class RepairBook(AuditBook):
 
     def current_repairs(self, cluster: str, node: str | None = None) -> list[Repair]:
         """The open repairs, and the closed ones that still hold a cordon; oldest first."""
-        return self._all(Repair, _CURRENT_ON_NODE if node else _CURRENT, cluster=cluster, node=node)
+        if node is None:
+            return self._all(Repair, repairs, _CURRENT, cluster=cluster)
+        return self._each(Repair, current_repairs_key(cluster, node))
 
     def clusters_with_open_repairs(self) -> list[str]:
         query = select(repairs.c.cluster).where(_IS_OPEN).distinct()
@@ -91,27 +94,30 @@ class RepairBook(AuditBook):
     def save(self, repair: Repair) -> None:
         repair.version += 1
         repair.updated_at = self.now
-        row = {
+        key, body = (_REPAIR, (repair.id,)), to_json(repair)
+        columns = {
+            "cluster": repair.cluster,
+            "node": repair.node,
             "state": repair.state.value,
             "updated_at": self.now,
-            "body": to_json(repair),
             "holding": repair.cordon is Cordon.OURS,
             "external_start": repair.external_start,
             "acted_at": repair.acted_at,
         }
-        if repair.version == 1:
-            keys = {"id": repair.id, "cluster": repair.cluster, "node": repair.node}
-            self.connection.execute(_INSERT_REPAIR, row | keys)
+        if repair.version == 1:  # An id that is taken must fail, and not replace the other repair.
+            self._add(repairs, columns | {"id": repair.id, "body": body})
+            self._known[key] = [body]
         else:
-            self.connection.execute(_UPDATE_REPAIR, row | {"repair_id": repair.id})
+            self._put(key, body, **columns)
+        self._known.pop(current_repairs_key(repair.cluster, repair.node), None)
 
     def runs(self, cluster: str, node: str, machine: str, since: float) -> list[Run]:
         """The actions carried out on the node or on the machine, oldest first."""
-        return self._all(Run, _RUNS, cluster=cluster, node=node, machine=machine, since=since)
+        return self._all(Run, runs, _RUNS, cluster=cluster, node=node, machine=machine, since=since)
 
     def add_run(self, run: Run) -> None:
         keys = {"cluster": run.cluster, "node": run.node, "machine": run.machine, "at": run.at}
-        self.connection.execute(insert(runs), keys | {"body": to_json(run)})
+        self._add(runs, keys | {"body": to_json(run)})
 
     def rename_machine(self, cluster: str, old: str, new: str) -> None:
         query = select(runs).where(runs.c.cluster == cluster, runs.c.machine == old)

@@ -3,33 +3,44 @@
 from collections.abc import Collection
 from typing import Literal
 
-from sqlalchemy import bindparam, distinct, func, insert, select, update
+from sqlalchemy import bindparam, select, update
 
 from gcm_otel.actuator.model import Fault
-from gcm_otel.actuator.store.rows import Rows
+from gcm_otel.actuator.store.batches import Lookup
+from gcm_otel.actuator.store.rows import Key, Rows
 from gcm_otel.actuator.store.schema import requests
 from gcm_otel.events import RepairOutcome
 
-_REQUEST = select(requests.c.repair_id).where(requests.c.key == bindparam("key"))
+_REQUEST = Lookup(requests, ("key",), gives="repair_id")
 # Given the cluster too, SQLite would go by `requests_by_time` and read all of its history.
 _FOR_ALERTS = (
     select(requests)
     .where(requests.c.alert_id.in_(bindparam("alert_ids", expanding=True)))
     .order_by(requests.c.received_at)
 )
-_REMEMBER = insert(requests)
-_ASKING = select(func.count(distinct(requests.c.node))).where(
-    requests.c.cluster == bindparam("cluster"),
-    requests.c.received_at > bindparam("since"),
-    requests.c.counted,
+_ASKING = (
+    select(requests.c.node)
+    .distinct()
+    .where(
+        requests.c.cluster == bindparam("cluster"),
+        requests.c.received_at > bindparam("since"),
+        requests.c.counted,
+    )
 )
 
 
+def request_key(key: str) -> Key:
+    return _REQUEST, (key,)
+
+
 class RequestBook(Rows):
+    _asking: tuple[str, float, set[str]] | None = None
+    """The last question to `nodes_asking`, and its nodes: each request of a storm repeats it."""
+
     def known_request(self, key: str) -> tuple[bool, str | None]:
         """Whether the key has been seen, and the repair that it went to."""
-        row = self.connection.execute(_REQUEST, {"key": key}).first()
-        return row is not None, row and row.repair_id
+        found = self._look_up(request_key(key))
+        return bool(found), found[0] if found else None
 
     def remember_request(
         self, cluster: str, node: str, fault: Fault, repair_id: str | None, counted: bool = False
@@ -45,14 +56,22 @@ class RequestBook(Rows):
             "received_at": self.now,
             "counted": counted,
         }
-        self.connection.execute(_REMEMBER, row)
+        self._add(requests, row)
+        self._known[request_key(fault.key)] = [repair_id]
+        if counted and self._asking and self._asking[0] == cluster and self._asking[1] < self.now:
+            self._asking[2].add(node)
 
     def nodes_asking(self, cluster: str, since: float) -> int:
-        return self.connection.scalar(_ASKING, {"cluster": cluster, "since": since}) or 0
+        if self._asking is None or self._asking[:2] != (cluster, since):
+            nodes = self._with(requests).scalars(_ASKING, {"cluster": cluster, "since": since})
+            self._asking = cluster, since, set(nodes)
+        return len(self._asking[2])
 
     def move_requests(self, keys: Collection[str], repair_id: str) -> None:
         moved = update(requests).where(requests.c.key.in_(keys)).values(repair_id=repair_id)
-        self.connection.execute(moved)
+        self._with(requests).execute(moved)
+        for key in keys:
+            self._known.pop(request_key(key), None)
 
     def settle_requests(
         self,
@@ -66,11 +85,11 @@ class RequestBook(Rows):
             requests.c.outcome.is_(None),
             requests.c.key.not_in(but),
         )
-        self.connection.execute(unsettled.values(outcome=outcome, outcome_at=self.now))
+        self._with(requests).execute(unsettled.values(outcome=outcome, outcome_at=self.now))
 
     def outcomes(self, cluster: str, alert_ids: Collection[str]) -> list[RepairOutcome]:
         """The news for these alerts. One whose repair is still under way has none."""
-        rows = self.connection.execute(_FOR_ALERTS, {"alert_ids": list(alert_ids)})
+        rows = self._with(requests).execute(_FOR_ALERTS, {"alert_ids": list(alert_ids)})
         latest = {row.alert_id: row for row in rows if row.cluster == cluster}
         news = []
         for alert_id in alert_ids:

@@ -1,101 +1,112 @@
-"""What the parts of the ledger share: the transaction, and structs as rows."""
+"""What the parts of the ledger share: the transaction, and structs as rows.
+
+A statement costs far more than a row. So what a transaction looks up is remembered, and can be
+fetched ahead for many keys at once; what it writes waits until its table is queried, or the commit.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from functools import cache
 from typing import Any, TypeVar
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, Executable, Table, bindparam, select, text
+from sqlalchemy import ColumnElement, Connection, Executable, Table, delete
+
+from gcm_otel.actuator.store import batches
+from gcm_otel.actuator.store.batches import Lookup, Row
 
 T = TypeVar("T")
 Where = Mapping[str, Collection[str]]
 """The values allowed in each of some columns."""
-Key = tuple[Table, tuple[str, ...]]
-"""A row, by its table and its primary key."""
+Key = tuple[Lookup, tuple[str, ...]]
 
-_KEYS_PER_QUERY = 500
+MAX_UNWRITTEN_BYTES = 2 << 20
 
 
 class Rows:
     def __init__(self, connection: Connection, now: float) -> None:
-        self.connection = connection
         self.now = now
         self.appended = False
         """Whether the audit has grown."""
-        self._bodies: dict[Key, str | None] = {}
-        """What this transaction has read or written by key. Text, so no struct is shared."""
+        self._connection = connection
+        self._known: dict[Key, list[Any]] = {}
+        """Bodies are kept as text, so that no struct is shared."""
+        self._added: defaultdict[Table, list[Row]] = defaultdict(list)
+        self._replaced: dict[Table, tuple[tuple[str, ...], dict[tuple[str, ...], Row]]] = {}
+        self._unwritten_bytes = 0
+
+    @property
+    def connection(self) -> Connection:
+        """With all that was written so far."""
+        self.flush()
+        return self._connection
+
+    def flush(self) -> None:
+        """Due before the commit."""
+        for table in [*self._added, *self._replaced]:
+            self._with(table)
+        self._unwritten_bytes = 0
 
     def preload(self, keys: Iterable[Key]) -> None:
-        """Fetch in a few queries the rows that would else take one each."""
-        groups: defaultdict[Key, list[str]] = defaultdict(list)
-        for table, key in set(keys) - self._bodies.keys():
-            groups[table, key[:-1]].append(key[-1])
-        for (table, prefix), lasts in groups.items():
-            if len(lasts) == 1:
-                continue  # The plain query is cheaper.
-            names = dict(zip(_key_names(table), prefix, strict=False))
-            for start in range(0, len(lasts), _KEYS_PER_QUERY):
-                some = lasts[start : start + _KEYS_PER_QUERY]
-                rows = self.connection.execute(_select_some(table), {**names, "some": some})
-                found = {last: body for last, body in rows.all()}  # noqa: C416
-                self._bodies |= {(table, (*prefix, last)): found.get(last) for last in some}
+        """Fetch in a few queries what would else take one for each key."""
+        wanted: defaultdict[Lookup, list[tuple[str, ...]]] = defaultdict(list)
+        for lookup, values in set(keys) - self._known.keys():
+            wanted[lookup].append(values)
+        for lookup, some in wanted.items():
+            if len(some) > 1:  # One alone can wait until it is certain to be needed.
+                found = batches.look_up(self._with(lookup.table), lookup, some)
+                self._known.update(zip([(lookup, values) for values in some], found, strict=True))
 
-    def _by_key(self, kind: type[T], key: Key) -> T | None:
-        if key not in self._bodies:
-            table, values = key
-            parameters = dict(zip(_key_names(table), values, strict=True))
-            self._bodies[key] = self.connection.scalar(_select_one(table), parameters)
-        body = self._bodies[key]
-        return None if body is None else msgspec.json.decode(body, type=kind)
+    def delete(self, table: Table, condition: ColumnElement[bool]) -> int:
+        """The number of rows that went."""
+        self._known = {key: rows for key, rows in self._known.items() if key[0].table is not table}
+        return self.connection.execute(delete(table).where(condition)).rowcount
 
-    def _one(self, kind: type[T], query: Executable, /, **parameters: Any) -> T | None:
-        body = self.connection.scalar(query, parameters)
-        return None if body is None else msgspec.json.decode(body, type=kind)
+    def _with(self, table: Table) -> Connection:
+        """The connection, for a statement about this table alone."""
+        if added := self._added.pop(table, None):
+            batches.store(self._connection, table, added)
+        if replaced := self._replaced.pop(table, None):
+            columns, rows = replaced
+            batches.store(self._connection, table, rows.values(), columns)
+        return self._connection
 
-    def _all(self, kind: type[T], query: Executable, /, **parameters: Any) -> list[T]:
-        bodies = self.connection.scalars(query, parameters)
+    def _look_up(self, key: Key) -> list[Any]:
+        if (found := self._known.get(key)) is None:
+            lookup, values = key
+            # An unwritten row is known by its primary key, so none can be what is sought here.
+            connection = self._with(lookup.table) if lookup.order else self._connection
+            [found] = batches.look_up(connection, lookup, [values])
+            self._known[key] = found
+        return found
+
+    def _one(self, kind: type[T], key: Key) -> T | None:
+        bodies = self._look_up(key)
+        return msgspec.json.decode(bodies[0], type=kind) if bodies else None
+
+    def _each(self, kind: type[T], key: Key) -> list[T]:
+        return [msgspec.json.decode(body, type=kind) for body in self._look_up(key)]
+
+    def _all(self, kind: type[T], table: Table, query: Executable, /, **values: Any) -> list[T]:
+        bodies = self._with(table).scalars(query, values).all()
         return [msgspec.json.decode(body, type=kind) for body in bodies]
 
-    def _upsert(self, table: Table, /, **row: Any) -> None:
-        self._upsert_all(table, [row])
+    def _add(self, table: Table, row: Row) -> None:
+        self._added[table].append(row)
+        self._weigh(row)
 
-    def _upsert_all(self, table: Table, rows: list[dict[str, Any]]) -> None:
-        self.connection.execute(_upsert_statement(table), rows)
+    def _put(self, key: Key, body: str, **columns: Any) -> None:
+        """Add or replace the row with this primary key."""
+        lookup, values = key
+        row = dict(zip(lookup.by, values, strict=True), body=body, **columns)
+        self._replaced.setdefault(lookup.table, (lookup.by, {}))[1][values] = row
+        self._known[key] = [body]
+        self._weigh(row)
+
+    def _weigh(self, row: Row) -> None:
+        self._unwritten_bytes += len(row.get("body", ""))
+        if self._unwritten_bytes > MAX_UNWRITTEN_BYTES:
+            self.flush()
 
 
 def matching(table: Table, where: Where) -> list[ColumnElement[bool]]:
     return [table.c[column].in_(values) for column, values in where.items()]
-
-
-def to_json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
-
-
-@cache
-def _key_names(table: Table) -> list[str]:
-    return [column.name for column in table.primary_key]
-
-
-@cache
-def _select_one(table: Table) -> Executable:
-    return select(table.c.body).where(*(c == bindparam(c.name) for c in table.primary_key))
-
-
-@cache
-def _select_some(table: Table) -> Executable:
-    *prefix, last = table.primary_key
-    some = last.in_(bindparam("some", expanding=True))
-    return select(last, table.c.body).where(*(c == bindparam(c.name) for c in prefix), some)
-
-
-@cache
-def _upsert_statement(table: Table) -> Executable:
-    """In the form that SQLite and PostgreSQL share, which SQLAlchemy has no one construct for."""
-    names = [column.name for column in table.columns]
-    keys = _key_names(table)
-    changes = ", ".join(f"{name} = excluded.{name}" for name in names if name not in keys)
-    return text(
-        f"INSERT INTO {table.name} ({', '.join(names)}) VALUES (:{', :'.join(names)}) "
-        f"ON CONFLICT ({', '.join(keys)}) DO UPDATE SET {changes}"
-    )

@@ -19,8 +19,8 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 
 from gcm_otel.actuator.model import AuditEvent, Repair, State, Step
 from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.store.batches import to_json
 from gcm_otel.actuator.store.repairs import MAX_HISTORY
-from gcm_otel.actuator.store.rows import to_json
 from gcm_otel.actuator.telemetry.metrics import ACTION, STATE
 from gcm_otel.conventions import CLUSTER, HARDWARE_ID, NODE
 from gcm_otel.signals import SECOND
