@@ -64,6 +64,8 @@ async def run_program(
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise ProgramMissing(f"cannot run {command[0]}: {cause}") from None
+        # An action is not cut short for talking too much.
+        guard = asyncio.create_task(_end_flood(child.pid, [] if outlives_us else [out, err]))
         try:
             async with asyncio.timeout(timeout):
                 code = await child.wait()
@@ -77,9 +79,18 @@ async def run_program(
             if not outlives_us:
                 _kill_group(child.pid)
             raise
+        finally:
+            guard.cancel()
         if not outlives_us:
             _kill_group(child.pid)  # Whatever it has left running.
         return Finished(command[0], code, _text(out, command[0]), _text(err, command[0]))
+
+
+async def _end_flood(pid: int, files: Sequence[IO[bytes]]) -> None:
+    """Its output is held in memory, which a program in a loop would fill before its deadline."""
+    while all(os.fstat(file.fileno()).st_size <= MAX_OUTPUT for file in files):  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
+    _kill_group(pid)
 
 
 def _scratch() -> IO[bytes]:

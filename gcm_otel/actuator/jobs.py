@@ -1,13 +1,14 @@
 """Takes in the records of jobs that ended, and ties each to the hardware that it ran on."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import msgspec
 
 from gcm_otel.actuator import hardware
-from gcm_otel.actuator.errors import Invalid
+from gcm_otel.actuator.errors import Invalid, TooLarge
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.actuator.store.jobs import JobOnNode
 from gcm_otel.conventions import (
@@ -19,7 +20,7 @@ from gcm_otel.conventions import (
     NODE,
 )
 from gcm_otel.events import MAX_GPUS, Action
-from gcm_otel.schedulers.hostlist import expand, is_node_name
+from gcm_otel.schedulers.hostlist import MAX_NODES, count, expand, is_node_name
 from gcm_otel.signals import SECOND, Event, Payload
 
 KEPT_SECONDS = 90 * 86400
@@ -57,6 +58,17 @@ class JobReport(NamedTuple):
     failed: bool | None
     slots: list[str]
     """The PCI addresses of its GPUs."""
+
+
+def check_job_sizes(events: Iterable[Event]) -> None:
+    """A few bytes can name a whole cluster, so the size of a request does not bound its cost."""
+    total = 0
+    for event in events:
+        if event.name == _End.event_name:
+            with contextlib.suppress(msgspec.ValidationError, ValueError):  # `read_job` tells.
+                total += count(_End.read(event).nodes)
+    if total > MAX_NODES:
+        raise TooLarge(f"the jobs of one request may name {MAX_NODES:,} nodes at most")
 
 
 def read_job(resource: dict[str, Any], event: Event) -> JobReport | None:

@@ -1,5 +1,6 @@
 """Reads OTLP log requests, as protobuf or as JSON."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,9 @@ from opentelemetry.proto.collector.logs.v1.logs_service_pb2 import ExportLogsSer
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 
 from gcm_otel.signals import Event
+
+MAX_RECORDS = 100_000
+"""An empty record is two bytes as sent, and hundreds once read."""
 
 
 def decode_logs(body: bytes, is_json: bool) -> list[tuple[dict[str, Any], Event]]:
@@ -24,7 +28,10 @@ def decode_logs(body: bytes, is_json: bool) -> list[tuple[dict[str, Any], Event]
             request.ParseFromString(body)
     except (DecodeError, json_format.ParseError, ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"not an OTLP logs request: {str(error)[:200]}") from None
-    return list(_records(request))
+    records = list(itertools.islice(_records(request), MAX_RECORDS + 1))
+    if len(records) > MAX_RECORDS:
+        raise ValueError(f"a request may hold {MAX_RECORDS:,} records at most")
+    return records
 
 
 def _records(request: ExportLogsServiceRequest) -> Iterator[tuple[dict[str, Any], Event]]:

@@ -12,6 +12,7 @@ NODE_NAME = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,252}(?![\s\S])"
 MAX_NODES = 200_000
 
 _ITEM = re.compile(r"(?:[^,\[\]\s]|\[[^\[\]]*\])+")
+_BRACKETS = re.compile(r"\[(.*?)\]", re.DOTALL)
 _RANGE = re.compile(r"(\d{1,12})(?:-(\d{1,12}))?")
 
 
@@ -19,21 +20,30 @@ def is_node_name(name: str) -> bool:
     return re.match(NODE_NAME, name) is not None
 
 
-def expand(hostlist: str) -> list[str]:
-    """`n[01-03,07],login` as names, in order and without repeats. Raises `ValueError`."""
+def count(hostlist: str) -> int:
+    """Its names, repeats included, without building them. Raises `ValueError`."""
     if _ITEM.sub("", hostlist).strip(", \t\r\n"):
         raise ValueError(f"{_quoted(hostlist)} is not a hostlist: its brackets do not match")
-    names: dict[str, None] = {}
-    room = MAX_NODES  # Repeats use it up too, since they cost as much time.
+    total = 0
     for item in _ITEM.findall(hostlist):
-        choices, count = [], 1
+        names = 1
+        for ranges in _BRACKETS.findall(item):
+            choices = sum(len(numbers) for numbers, _ in _ranges(ranges, hostlist))
+            names = min(names * choices, MAX_NODES + 1)
+        total += names
+        if total > MAX_NODES:
+            raise ValueError(f"{_quoted(hostlist)} names more than {MAX_NODES:,} nodes")
+    return total
+
+
+def expand(hostlist: str) -> list[str]:
+    """`n[01-03,07],login` as names, in order and without repeats. Raises `ValueError`."""
+    count(hostlist)
+    names: dict[str, None] = {}
+    for item in _ITEM.findall(hostlist):
         # Odd positions hold what stood between brackets.
-        for i, part in enumerate(re.split(r"\[(.*?)\]", item, flags=re.DOTALL)):
-            choices.append(_numbers(part, hostlist) if i % 2 else [part])
-            count *= len(choices[-1])
-            if count > room:
-                raise ValueError(f"{_quoted(hostlist)} names more than {MAX_NODES:,} nodes")
-        room -= count
+        parts = enumerate(_BRACKETS.split(item))
+        choices = [_numbers(part, hostlist) if i % 2 else [part] for i, part in parts]
         for name in map("".join, itertools.product(*choices)):
             if not is_node_name(name):
                 raise ValueError(f"{_quoted(name)} is not a node name")
@@ -45,18 +55,19 @@ def _quoted(text: str) -> str:
     return f'"{text}"' if len(text) <= 300 else f'"{text[:300]}..."'
 
 
-def _numbers(ranges: str, hostlist: str) -> list[str]:
-    def each() -> Iterator[str]:
-        for text in ranges.split(","):
-            match = _RANGE.fullmatch(text.strip())
-            if match is None or int(match[1]) > int(match[2] or match[1]):
-                raise ValueError(
-                    f"{_quoted(hostlist)} is not a hostlist: {_quoted(text)} is not a rising range"
-                )
-            for number in range(int(match[1]), int(match[2] or match[1]) + 1):
-                yield str(number).zfill(len(match[1]))
+def _ranges(ranges: str, hostlist: str) -> Iterator[tuple[range, int]]:
+    """Each with its width."""
+    for text in ranges.split(","):
+        match = _RANGE.fullmatch(text.strip())
+        if match is None or int(match[1]) > int(match[2] or match[1]):
+            raise ValueError(
+                f"{_quoted(hostlist)} is not a hostlist: {_quoted(text)} is not a rising range"
+            )
+        yield range(int(match[1]), int(match[2] or match[1]) + 1), len(match[1])
 
-    return list(itertools.islice(each(), MAX_NODES + 1))
+
+def _numbers(ranges: str, hostlist: str) -> list[str]:
+    return [str(n).zfill(width) for numbers, width in _ranges(ranges, hostlist) for n in numbers]
 
 
 class Hostlist(Setting):

@@ -11,7 +11,7 @@ from gcm_otel.actuator.api.routing import Call, Route, respond
 from gcm_otel.actuator.bisections import trigger
 from gcm_otel.actuator.bisections.model import FailedJob
 from gcm_otel.actuator.errors import Malformed, Refusal, UnsupportedType
-from gcm_otel.actuator.jobs import JobReport, read_job, take_jobs
+from gcm_otel.actuator.jobs import JobReport, check_job_sizes, read_job, take_jobs
 from gcm_otel.actuator.reports import Report, read_report, take_reports
 from gcm_otel.actuator.topics import answer_notes, rows_read
 from gcm_otel.events import REPLY_TYPE, Reply
@@ -34,6 +34,7 @@ async def ingest(call: Call) -> web.Response:
         records = decode_logs(await call.body(), content_type == JSON)
     except ValueError as error:
         raise Malformed(str(error)) from None
+    check_job_sizes(event for _, event in records)
     reports: list[Report] = []
     jobs: list[JobReport] = []
     failures: list[tuple[str, FailedJob]] = []
