@@ -9,16 +9,14 @@ import time
 from pathlib import Path
 
 import pytest
-import yaml
 
 from gcm_otel.schedulers.base import Cordon, HookDrain
 from tests.actuator.test_on_slurm import OURS, Adapter, come_back, reaches, start_job, update
 from tests.support import sysfs
-from tests.support.actuator import actuator_config, actuator_process
+from tests.support.actuator import actuator_config, actuator_process, token
 from tests.support.fake_nvml import FakeNvml
-from tests.support.harness import GCM_OTEL, process, wait_for, write_yaml
+from tests.support.harness import GCM_OTEL, agent_document, boot, process, wait_for, write_yaml
 from tests.support.slurm import slurm_cluster
-from tests.test_end_to_end import agent_config, boot
 
 ROOT = Path(__file__).parent.parent
 
@@ -58,18 +56,17 @@ class Rig:
             "policy": {"mode": mode, "auto_approve": [{"action": "reboot"}] * (mode != "approve")},
             "poll_interval": "300ms",
         }
-        document = actuator_config(folder, settings)
-        self.api = stack.enter_context(actuator_process(folder, document))
+        self.api = stack.enter_context(actuator_process(folder, actuator_config(folder, settings)))
         self.node = folder / "n1"
         self.node.mkdir()
         (self._shared / "nodes").unlink(missing_ok=True)
         (self._shared / "nodes").symlink_to(folder)
         self.rails, self.nvml = sysfs.rails(self.node / "sys", 2), FakeNvml(self.node)
         receivers = {name: {"interval": "1s"} for name in ("nvml", "infiniband")}
-        self._config = agent_config(self.node, document["listen"], receivers, node="n1")
-        agent = yaml.safe_load(self._config.read_text())
-        agent["service"]["hooks"] = {"process_grace": "0s", "stale_after": "20s"}
-        write_yaml(self._config, agent)
+        sink = {"endpoint": self.api.url, "token": token("agent"), "heartbeat": "1s"}
+        hooks = {"process_grace": "0s", "stale_after": "20s"}
+        agent = agent_document(self.node, {"actuator": sink}, receivers, node="n1", hooks=hooks)
+        self._config = write_yaml(self.node / "agent.yaml", agent)
         self._agent = stack.enter_context(contextlib.ExitStack())
         self.boot("first")
 
