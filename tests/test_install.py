@@ -1,7 +1,7 @@
 """The package as users get it: built, installed and run away from the checkout."""
 
-import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +9,7 @@ import sysconfig
 
 import pytest
 
-from tests.support.harness import REPOSITORY, json_lines, write_yaml
+from tests.support.harness import REPOSITORY, json_lines
 
 
 def run(*command, cwd):
@@ -80,14 +80,9 @@ def test_the_example_plugin_works_as_a_package_of_its_own(source, environment, t
     fans = tmp_path / "root/sys/class/hwmon/hwmon0"
     fans.mkdir(parents=True)
     (fans / "fan1_input").write_text("300\n")
-    rule = {"metric": "hw.fan.speed", "below": 1000, "summary": "A fan is slow"}
-    parts = {
-        "receivers": {"fans": None},
-        "processors": {"classify": {"rules": {"FanSlow": rule}}},
-        "exporters": {"console": {"format": "json", "points": "all"}},
-    }
-    service = {"root": "root", "pipelines": {"main": {role: list(p) for role, p in parts.items()}}}
-    config = write_yaml(tmp_path / "site.yaml", {**parts, "service": service})
-    output = run(environment / "bin/gcm-otel", "run", "--once", "-c", config, cwd=environment)
-    assert "hwmon0/fan1" in output
-    assert any("FanSlow" in json.dumps(line) for line in json_lines(output))
+    [example] = re.findall(r"```yaml\n(.*?)```", (source / "docs/plugins.md").read_text(), re.S)
+    config = tmp_path / "site.yaml"
+    config.write_text(example)
+    command = ["run", "--once", "-c", config, "--root", tmp_path / "root"]
+    output = run(environment / "bin/gcm-otel", *command, cwd=environment)
+    assert re.search("FanSlow on .* hwmon0/fan1", output)
