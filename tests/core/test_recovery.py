@@ -52,6 +52,20 @@ async def test_a_fault_that_was_never_judged_does_not_read_as_healthy(monkeypatc
     assert "never judged" in condition(agent, "processor:classify")[1]
 
 
+@pytest.mark.parametrize(("more", "health"), [(0, Health.HEALTHY), (1, Health.UNKNOWN)])
+async def test_events_past_the_room_for_a_second_try_leave_health_unknown(
+    more, health, monkeypatch
+):
+    agent, classify = await judged_agent()
+    events = [Event("note", "", 1)] * (isolation.MAX_MISSED + more)
+    with monkeypatch.context() as broken:
+        broken.setattr(classify, "process", lambda _: 1 / 0)
+        agent.pipelines.receivers["toy"].emit(Batch("toy", events=events))
+    await agent.pipelines.receivers["toy"].once()
+    await agent.stop()
+    assert agent.report().health is health
+
+
 async def test_a_reload_does_not_wait_for_a_backend_that_hangs():
     agent = make_agent(exporters={"toy": {"mode": "slow metrics", "timeout": "1h"}})
     agent.config.service.flush_timeout = 3600

@@ -23,6 +23,12 @@ def test_a_shared_gpu_lists_its_jobs_in_step_on_one_series(rig):
     assert (found, len(rig.scrape().series)) == (["9,10", "ada,bo", ",nlp"], count)
 
 
+def test_a_shared_gpu_lists_32_jobs_at_most(rig):
+    for job in range(40):
+        rig.prolog(job + 1, "0")
+    assert len(rig.tagged("gcm.job.id")[0].split(",")) == 32
+
+
 def test_series_are_built_again_only_for_the_gpus_whose_job_changed(rig):
     rig.prolog(1, "0")
     first = rig.scrape().series

@@ -100,6 +100,12 @@ def test_a_slurm_built_without_json_is_read_as_text(tmp_path):
     assert (tmp_path / "calls").read_text().count("squeue --all --json") == 1
 
 
+def test_json_past_its_limit_is_read_as_text(tmp_path):
+    padded = """echo '{"jobs": []}'; head -c 17000000 /dev/zero | tr '\\0' ' '"""
+    _, message = read(tmp_path, times=2, squeue=f'case "$*" in *--json*) {padded};; esac')
+    assert (message, (tmp_path / "calls").read_text().count("squeue --all --json")) == ("", 1)
+
+
 def test_waits_count_array_tasks_and_leave_out_held_jobs(tmp_path):
     def job(waited, **more):
         since = number(int(time.time()) - waited)

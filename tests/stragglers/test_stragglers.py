@@ -135,12 +135,16 @@ def test_a_wholly_slow_node_is_found_through_the_actuator(tmp_path):
     assert [len(node.alerts) for node in nodes] == [0, 0, 0, 8]
 
 
-def test_the_actuator_keeps_a_bounded_sample_and_forgets_it():
+def test_the_actuator_keeps_a_bounded_sample_and_forgets_it(monkeypatch):
     board, note = listener.PeerBoard(), Note({"job": summarize([Figures(1700)] * 8)})
     for number in range(2000):
         answer = board.hear(str(number), note, 0)
     assert board.size == answer.groups["job"].nodes == listener.MAX_NODES
     assert board.hear("late", note, 1000).groups["job"].nodes == board.size == 1
+    monkeypatch.setattr(listener, "MAX_SUMMARIES", 50)
+    for number in range(100):
+        board.hear("n1", Note({str(number): note.groups["job"]}), 1000)
+    assert board.size == listener.MAX_SUMMARIES
 
 
 @pytest.mark.parametrize("clocks", [[], [0], [float("nan")], [1700] * 65])
