@@ -18,6 +18,7 @@ FIELD = re.compile(r"\{([^{}]*)\}")
 _COMMON_FIELDS = {"node", "device", "pci", "count"}
 _EVENT_FIELDS = {"message", "code", "mnemonic"}
 _METRIC_FIELDS = {"value", "threshold", "window", "for"}
+_SPELLINGS = {True: ("true", "yes", "on"), False: ("false", "no", "off")}
 _RESERVED = {"xids", "sxids", "lines", "signals", "metric", "dismissed", "check", "uuid", "alert"}
 
 
@@ -25,8 +26,11 @@ def holds(where: Where, attributes: Mapping[str, Any]) -> bool:
     """Values compare as text, so `79` in a rule fits the number and the string alike."""
     for key, wanted in where.items():
         value = attributes.get(key)
-        text = str(value).lower() if isinstance(value, bool) else str(value)
-        if value is None or (text != wanted if isinstance(wanted, str) else text not in wanted):
+        choices = [wanted] if isinstance(wanted, str) else wanted
+        if isinstance(value, bool):
+            if not any(choice.lower() in _SPELLINGS[value] for choice in choices):
+                return False
+        elif value is None or str(value) not in choices:
             return False
     return True
 

@@ -66,6 +66,16 @@ def test_rules_from_a_file(tmp_path):
         rig.restart()
 
 
+@pytest.mark.parametrize(
+    ("spelling", "alerts"), [("false", 1), ("False", 1), ("NO", 1), ("True", 0), ("0", 0)]
+)
+def test_a_flag_in_where_may_be_spelt_as_anywhere_else_in_a_config(spelling, alerts):
+    rule = {"event": "gcm.kernel.fault", "where": {"gcm.continuation": spelling}, "summary": "x"}
+    rig = Rig({"rules": {"First": rule}})
+    rig.feed(fault("gpu_driver"))
+    assert len(rig.alerts) == alerts
+
+
 def load_site(tmp_path, block):
     file = tmp_path / "agent.yaml"
     file.write_text(
