@@ -66,7 +66,8 @@ def command(
     messages += review.absorbed
     alerts = review.finish()
     health = judge(alerts)
-    if health is Health.HEALTHY and any(source.damage for source in sources):
+    # A line counts as malformed only if it looks like one of the kernel's faults.
+    if health is Health.HEALTHY and any(s.damage or s.tally.skipped["malformed"] for s in sources):
         health = Health.UNKNOWN
     if not events and output == "json":
         for alert in alerts:

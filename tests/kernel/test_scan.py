@@ -71,6 +71,11 @@ def test_a_truncated_gzip_is_read_as_far_as_it_goes_and_is_not_healthy(tmp_path)
     assert (result.returncode, "cut short" in result.stderr) == (1, True)
 
 
+def test_a_fault_in_a_broken_journal_record_is_not_called_healthy():
+    result, alerts = scan(json.dumps({"MESSAGE": xid(79)})[:-1] + ",}\n")
+    assert (result.returncode, alerts, "no journal record" in result.stderr) == (1, [], True)
+
+
 def test_a_missing_file_exits_3(tmp_path):
     result = gcm_otel("scan", tmp_path / "absent")
     assert (result.returncode, "absent: No such file" in result.stderr) == (3, True)
