@@ -62,9 +62,9 @@ class Leadership:
             try:
                 await self.renew()
                 complaint = None
-            except Unavailable as error:
+            except Exception as error:
                 if complaint != str(error):
-                    log.warning("%s", error)
+                    log.warning("%s", error, exc_info=not isinstance(error, Unavailable))
                 complaint = str(error)
             await asyncio.sleep(RENEW_SECONDS)
 

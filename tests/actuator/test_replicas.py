@@ -1,11 +1,15 @@
 """Actuator processes that die, and a database that does."""
 
+import asyncio
 import contextlib
 
+import psycopg
 import pytest
 
+from gcm_otel.actuator import leadership
+from gcm_otel.actuator.store.database import IN_MEMORY, Database
 from tests.support.actuator import actuator_config, actuator_process, agent_request, heartbeat
-from tests.support.harness import wait_for
+from tests.support.harness import eventually, wait_for
 from tests.support.postgres import Postgres, shared_postgres
 
 
@@ -88,3 +92,34 @@ def test_a_result_outlasts_an_outage_of_the_database(tmp_path, runs):
         assert api.call("GET", "/healthz")[0] == 503
         server.start()
         assert (ended(api, "n001")["state"], runs()) == ("done", ["n001"])
+
+
+def test_it_leads_again_after_a_failover_that_left_the_database_read_only(tmp_path):
+    server = shared_postgres()
+    url = server.new_database()
+    with actuator_process(tmp_path, actuator_config(tmp_path, database=url)) as api:
+        wait_for(lambda: "drives repairs" in api.log.read_text())
+        server.reconfigure(url, "default_transaction_read_only = on")
+        assert api.request()[0] == 503
+        wait_for(lambda: "read-only transaction" in api.log.read_text())
+        # A session that began read-only stays so, as one on a standby does.
+        server.reconfigure(url, "default_transaction_read_only = off", reconnect=False)
+        with psycopg.connect(url, autocommit=True) as watcher:
+            lease = "SELECT body FROM items WHERE kind = 'lease'"
+            before = watcher.execute(lease).fetchone()
+            wait_for(lambda: watcher.execute(lease).fetchone() != before)
+        wait_for(lambda: api.request()[0] == 201)
+    assert "Traceback" not in api.log.read_text()
+
+
+async def test_the_lease_is_kept_after_an_error_that_no_one_foresaw(monkeypatch, caplog):
+    monkeypatch.setattr(leadership, "RENEW_SECONDS", 0.01)
+    database = Database(IN_MEMORY)
+    database.before_write = lambda ledger: 1 / 0
+    lead = leadership.Leadership(database)
+    keeping = asyncio.create_task(lead.keep())
+    await eventually(lambda: "division by zero" in caplog.text)
+    database.before_write = lambda ledger: None
+    await eventually(lambda: lead.leading)
+    keeping.cancel()
+    await database.close()

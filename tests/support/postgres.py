@@ -51,13 +51,14 @@ class Postgres:
             connection.execute(f"CREATE DATABASE {name}")
         return f"{server}/{name}"
 
-    def reconfigure(self, url, setting):
-        """Change a default of one database, and end its connections so that they take it up."""
+    def reconfigure(self, url, setting, reconnect=True):
+        """Change a default of one database. Only a new connection takes it up."""
         server, _, name = url.rpartition("/")
         with psycopg.connect(server, autocommit=True) as connection:
             connection.execute(f"ALTER DATABASE {name} SET {setting}")
-            ending = "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity"
-            connection.execute(f"{ending} WHERE datname = %s", [name])
+            if reconnect:
+                ending = "SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity"
+                connection.execute(f"{ending} WHERE datname = %s", [name])
 
 
 @cache

@@ -37,6 +37,7 @@ IN_MEMORY = "sqlite://"
 MAX_WAITING_WRITES = 20_000
 WRITES_PER_COMMIT = 256
 _WRITE_LOCK = 0x67636D  # Any number that no other application takes as its advisory lock.
+_READ_ONLY = "25006"
 _BEGIN = {
     ("sqlite", False): "BEGIN",
     ("sqlite", True): "BEGIN IMMEDIATE",
@@ -171,7 +172,10 @@ class Database:
 def _outages() -> Iterator[None]:
     try:
         yield
-    except (OperationalError, InterfaceError, sqlalchemy.exc.TimeoutError) as error:
+    except (DBAPIError, sqlalchemy.exc.TimeoutError) as error:
+        refused = isinstance(error, DBAPIError) and not error.connection_invalidated
+        if refused and not isinstance(error, OperationalError | InterfaceError):
+            raise
         raise Unavailable(f"the database is not available: {_cause(error)}") from error
 
 
@@ -181,17 +185,31 @@ def _cause(error: Exception) -> str:
 
 def _connect(url: str) -> Engine:
     """Neither driver begins a transaction by itself. Both still commit and roll back."""
-    if url.startswith("postgresql://"):
-        return sqlalchemy.create_engine(
-            url.replace("postgresql", "postgresql+psycopg", 1),
-            connect_args={
-                "autocommit": True,
-                "connect_timeout": 5,
-                "tcp_user_timeout": 30_000,
-                # A replica that freezes while it holds the write lock must not stop the others.
-                "options": "-c idle_in_transaction_session_timeout=15s -c statement_timeout=60s",
-            },
-        )
+    return _postgresql(url) if url.startswith("postgresql://") else _sqlite(url)
+
+
+def _postgresql(url: str) -> Engine:
+    engine = sqlalchemy.create_engine(
+        url.replace("postgresql", "postgresql+psycopg", 1),
+        connect_args={
+            "autocommit": True,
+            "connect_timeout": 5,
+            "tcp_user_timeout": 30_000,
+            # A replica that freezes while it holds the write lock must not stop the others.
+            "options": "-c idle_in_transaction_session_timeout=15s -c statement_timeout=60s",
+        },
+    )
+
+    @sqlalchemy.event.listens_for(engine, "handle_error")
+    def leave_a_standby(context: Any) -> None:
+        """After a failover, a new connection may reach the new primary."""
+        if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
+            context.is_disconnect = True
+
+    return engine
+
+
+def _sqlite(url: str) -> Engine:
     if url == IN_MEMORY:
         arguments = {"isolation_level": None}
         return sqlalchemy.create_engine(url, poolclass=StaticPool, connect_args=arguments)
