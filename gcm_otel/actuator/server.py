@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from gcm_otel.actuator import policies
 from gcm_otel.actuator.access import Keyring, generate_tokens
@@ -34,6 +35,19 @@ STOP_GRACE = 5.0
 Duty = Callable[[], Awaitable[None]]
 
 
+def _is_our_failure(record: logging.LogRecord) -> bool:
+    """Malformed HTTP has had its 400, and anyone can send it, so it must not fill the log."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError | web.RequestPayloadError):
+        log.debug("%s: malformed HTTP: %s", record.getMessage(), type(error).__name__)
+        return False
+    return True
+
+
+_http_log = log.getChild("http")
+_http_log.addFilter(_is_our_failure)
+
+
 @contextlib.asynccontextmanager
 async def running(config: ActuatorConfig, state_dir: Path) -> AsyncIterator[tuple[Site, str]]:
     """An actuator and its URL, for the length of the block."""
@@ -57,7 +71,11 @@ async def running(config: ActuatorConfig, state_dir: Path) -> AsyncIterator[tupl
             await database.write(partial(policies.adopt_file, cluster=cluster))
         # Bodies are inflated by us, under a limit.
         runner = web.AppRunner(
-            application(site), access_log=None, auto_decompress=False, shutdown_timeout=5
+            application(site),
+            logger=_http_log,
+            access_log=None,
+            auto_decompress=False,
+            shutdown_timeout=5,
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)

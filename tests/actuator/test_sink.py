@@ -1,5 +1,6 @@
 import gzip
 import json
+import socket
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 
@@ -17,6 +18,7 @@ from tests.support.actuator import (
     actuator_process,
     agent_request,
     heartbeat,
+    token,
 )
 from tests.support.harness import gcm_otel, recording, write_yaml
 
@@ -139,6 +141,24 @@ def test_a_bad_request_names_its_cause_and_changes_nothing(api, changes, status,
 def test_a_bad_body_is_refused(api, path, body, headers, status):
     answer = api.call("POST", path, body, headers=headers)
     assert (answer[0], bool(answer[1]["error"])) == (status, True)
+
+
+def test_what_is_not_http_is_refused_and_leaves_no_traceback(tmp_path):
+    post = f"POST /v1/repairs HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {token('operator')}\r\n"
+    broken = [
+        "GET / HTTP/1.1\r\nHost: a\r\nNo colon\r\n\r\n",
+        "GET /\0 HTTP/1.1\r\n\r\n",
+        f"GET /{'a' * 10_000} HTTP/1.1\r\n\r\n",
+        f"{post}Content-Length: -1\r\n\r\n",
+        f"{post}Transfer-Encoding: chunked\r\n\r\nzz\r\n",
+    ]
+    with actuator_process(tmp_path, actuator_config(tmp_path)) as api:
+        for text in broken:
+            with socket.create_connection(("127.0.0.1", api.port), 30) as connection:
+                connection.sendall(text.encode())
+                assert connection.recv(12).endswith(b" 400")
+        assert api.request()[0] == 201
+    assert {line.split()[1] for line in api.log.read_text().splitlines()} == {"info:"}
 
 
 def test_only_healthz_needs_no_token(api):

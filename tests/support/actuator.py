@@ -101,5 +101,5 @@ def actuator_process(folder, config, env=None, name="actuator"):
         wait_for(lambda: listening(port) or server.poll() is not None)
         assert server.poll() is None, log.read_text()
         client = Client(f"http://127.0.0.1:{port}")
-        client.process, client.log = server, log
+        client.process, client.log, client.port = server, log, port
         yield client
