@@ -11,6 +11,7 @@ from gcm_otel.actuator.console.app import COOKIE, FORMS, PAGES
 from gcm_otel.events import Alert
 from tests.bisect.test_with_actuator import session, uplink
 from tests.support.actuator import token
+from tests.support.harness import wait_for
 
 PLACES = {"{cluster}": "research", "{node}": "n001", "{switch:pause|resume|reset}": "pause"}
 
@@ -146,6 +147,33 @@ def test_the_fleet_is_filtered_by_hostlist_and_standing(api):
     for query, nodes in {"q=n[002-003]": ["n002", "n003"], "standing=degraded": ["n050"]}.items():
         assert re.findall(r'title="(\w+)"', person.get(f"fleet?{query}").text) == nodes
     assert person.get("fleet?q=n[").status_code == 422
+
+
+def test_the_fleets_filter_takes_all_clusters_as_its_form_sends_it(serve):
+    clusters = {name: {"scheduler": {"type": "none", "nodes": f"{name}1"}} for name in "ab"}
+    person = Person(serve(clusters=clusters), "viewer")
+    for asked, nodes in {"": ["a1", "b1"], "b": ["b1"], "b,b": ["b1"]}.items():
+        page = person.get(f"fleet?q=1&cluster={asked}&standing=")
+        assert re.findall(r'title="(\w+)"', page.text) == nodes
+
+
+def test_a_person_overrides_what_a_new_tick_approved_while_they_read(serve):
+    api = serve({"poll_interval": "100ms", "actions": {"reboot": {"type": "subscriber"}}})
+    api.call("POST", "/v1/clusters/research/pause")
+    seen, person = api.request()[1], Person(api)
+    person.post("clusters/research/policy", version=1, mode="automatic", allow="reboot any")
+    assert api.get("/v1/clusters/research/policy")["version"] == 2
+    wait_for(lambda: api.repairs()[0]["approved_by"] == "policy")
+    person.post(f"repairs/{seen['id']}/approve", revision=seen["revision"], action="migrate")
+    [now] = api.repairs()
+    assert (now["action"], now["approved_by"]) == ("migrate", "the-operator")
+
+
+def test_a_stale_form_that_removes_a_line_which_has_moved_is_refused(api):
+    person, path = Person(api), "clusters/research/policy"
+    person.post(path, version=1, mode="automatic", allow="migrate any")
+    late = person.post(path, version=1, mode="automatic", allow="migrate any", remove="0")
+    assert late.status_code == 409
 
 
 def test_a_stale_policy_edit_is_refused_and_the_export_is_the_policy(api):

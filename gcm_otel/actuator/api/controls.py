@@ -1,7 +1,6 @@
 """The pause switch, the breaker, silences and maintenance windows."""
 
 from collections.abc import Callable
-from datetime import datetime
 from typing import Annotated, Literal
 
 import msgspec
@@ -14,6 +13,7 @@ from gcm_otel.actuator.api.routing import (
     Body,
     Call,
     Identifier,
+    Moment,
     Reason,
     Route,
     Text,
@@ -30,7 +30,6 @@ from gcm_otel.config import Duration
 from gcm_otel.schedulers.hostlist import Hostlist
 
 MAX_SILENCE = Duration(90 * DAY)
-Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class Why(Body):

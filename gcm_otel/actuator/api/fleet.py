@@ -75,7 +75,7 @@ async def revalidate(call: Call) -> web.Response:
 
 async def list_offenders(call: Call) -> web.Response:
     """Rank machines and GPUs by faults, repairs and failed jobs, relative to the jobs they ran."""
-    names, (_, limit) = list(dict.fromkeys(c.name for c in call.clusters())), call.page()
+    names, (_, limit) = [cluster.name for cluster in call.clusters()], call.page()
     try:
         window = float(Duration.parse(call.request.query.get("window", "30d")))
     except ValueError as error:

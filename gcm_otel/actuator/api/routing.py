@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -27,6 +28,7 @@ MAX_PAGE = 1000
 Identifier = Annotated[str, msgspec.Meta(pattern=r"^[!-~]{1,200}(?![\s\S])")]
 Text = Annotated[str, msgspec.Meta(max_length=2000)]
 Reason = Annotated[str, msgspec.Meta(max_length=2000, pattern=r"\S")]
+Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class Body(msgspec.Struct, forbid_unknown_fields=True):
@@ -92,8 +94,8 @@ class Call:
 
     def clusters(self) -> list[Cluster]:
         """The clusters that the query names, or all."""
-        names = self.filters("cluster").get("cluster")
-        return [self.site.cluster(name) for name in names or sorted(self.site.clusters)]
+        names = self.filters("cluster").get("cluster") or sorted(self.site.clusters)
+        return [self.site.cluster(name) for name in dict.fromkeys(names)]
 
     def number(self, name: str, default: int, text: str | None = None) -> int:
         """A whole number from the query, unless `text` gives it."""
@@ -112,6 +114,11 @@ class Call:
         """The values that the query allows for each of these, repeated or comma-separated."""
         query = self.request.query
         return {n: ",".join(query.getall(n)).split(",")[:MAX_PAGE] for n in names if n in query}
+
+
+def check_url(request: web.Request) -> None:
+    if not "".join([*request.query.values(), *request.match_info.values()]).isprintable():
+        raise Invalid("the URL holds a character that is not printable")
 
 
 def deeper_than(depth: int, value: Any) -> bool:
@@ -158,8 +165,7 @@ class Route:
             for name in request.query:
                 if name not in self.query:
                     raise Invalid(unknown("parameter", name[:100], self.query))
-            if not "".join([*request.query.values(), *request.match_info.values()]).isprintable():
-                raise Invalid("the URL holds a character that is not printable")
+            check_url(request)
             return await self.handler(Call(request, site, caller))
 
         return handle

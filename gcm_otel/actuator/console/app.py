@@ -12,7 +12,8 @@ from aiohttp import web
 from multidict import MultiDict
 
 from gcm_otel.actuator.access import Right
-from gcm_otel.actuator.errors import Forbidden, Invalid, Malformed, Refusal, Unauthenticated
+from gcm_otel.actuator.api.routing import check_url
+from gcm_otel.actuator.errors import Forbidden, Malformed, Refusal, Unauthenticated
 from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Ledger
 
@@ -81,8 +82,7 @@ def mount(app: web.Application, site: Site) -> None:
 
 async def _answer(site: Site, handler: Handler, request: web.Request) -> web.Response:
     try:
-        if not "".join([*request.query.values(), *request.match_info.values()]).isprintable():
-            raise Invalid("the URL holds a character that is not printable")
+        check_url(request)
         return await handler(site, request)
     except Unauthenticated:
         if request.method == "GET":

@@ -95,7 +95,7 @@ def edited(lines: list[Line], ticked: Collection[str], removed: Collection[str])
     for position, line in enumerate(lines):
         boxes = boxes_of(line)
         stay = [box in ticked for box in boxes]
-        if all(stay) and str(position) not in removed:
+        if all(stay) if boxes else str(position) not in removed:
             kept.append(line)
         elif any(stay):
             key = "xid" if "xid" in line else "alert"

@@ -40,6 +40,10 @@ class Visit(Call):
         assert isinstance(answer, bytes)
         return msgspec.json.decode(answer)
 
+    def filters(self, *names: str) -> dict[str, list[str]]:
+        """A form sends the choice "All" as a blank."""
+        return Call.filters(self, *filter(self.asked, names))
+
     def field(self, name: str) -> str:
         return self.form.get(name, "").strip()
 
