@@ -140,6 +140,7 @@ def test_gauges_follow_the_cluster_and_return_to_zero(serve, collector, monkeypa
             100,
             0,
         )
+        assert collector.gauge("repairs.held", "bisect") == 0
         assert collector.resource["service.namespace"] == "east"
         api.request("n002", request_id="2")
         api.call("POST", "/v1/clusters/research/resume")

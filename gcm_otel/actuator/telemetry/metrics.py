@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from gcm_otel.actuator.cluster import Cluster
+from gcm_otel.actuator.decide.rails import OPEN_ENDED
 from gcm_otel.actuator.model import State
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.conventions import CLUSTER
@@ -36,10 +37,8 @@ DURATION = "gcm.actuator.repair.duration"
 DURATION_BOUNDS = [60 * m for m in (1, 5, 10, 20, 30, 60, 120, 240, 480, 1440, 4320, 10080)]
 
 # A series that is no longer sent lingers in a backend at its last value, so zeros are sent too.
-_RAILS = (
-    *("pause", "breaker", "shadow", "silence", "maintenance", "scheduler", "cooldown"),
-    *("per_node_per_day", "external_per_hour", "concurrent", "unavailable", "capacity"),
-)
+_LIMITS = ("cooldown", "per_node_per_day", "external_per_hour", "concurrent", "unavailable")
+_RAILS = (*sorted(OPEN_ENDED), *_LIMITS, "scheduler", "capacity")
 _STATES = [state.value for state in State if state.is_open or state is State.FAILED]
 
 Point = tuple[Metric, tuple[str, ...], float]
