@@ -2,31 +2,36 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator
 from functools import partial
 
 from gcm_otel.actuator.model import AuditEvent
 from gcm_otel.actuator.store import Database, Ledger
+from gcm_otel.actuator.store.rows import Where
 
 PAGE = 200
 POLL_SECONDS = 1.0
 """How soon entries that another replica wrote are noticed."""
 
 
-async def follow(
-    database: Database, after: int, where: Mapping[str, Collection[str]]
-) -> AsyncIterator[list[AuditEvent]]:
+async def follow(database: Database, after: int, where: Where) -> AsyncIterator[list[AuditEvent]]:
     """Pages of entries, in order and without end; an empty one after each quiet spell.
 
     The next page is read only when it is asked for, so a slow reader costs no memory.
     """
     while True:
         appended = database.appended
-        page = await database.read(partial(Ledger.events, where=where, after=after, limit=PAGE))
+        page, after = await database.read(partial(_page, where=where, after=after))
         yield page
-        if page:
-            after = page[-1].sequence
         if len(page) < PAGE:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(POLL_SECONDS):
                     await appended.wait()
+
+
+def _page(ledger: Ledger, where: Where, after: int) -> tuple[list[AuditEvent], int]:
+    """With the place to go on from, which is past the entries that the filter has left out."""
+    last = ledger.last_event()  # First, so that the page is sure to have seen all up to it.
+    page = ledger.events(where=where, after=after, limit=PAGE)
+    end = page[-1].sequence if page else after
+    return page, end if len(page) == PAGE else max(end, last)

@@ -1,6 +1,7 @@
 """A transaction remembers what it reads and delays what it writes, and neither may show."""
 
 import asyncio
+import contextlib
 import random
 from functools import partial
 
@@ -16,6 +17,7 @@ from gcm_otel.actuator.store.items import LEASES, Lease
 from gcm_otel.actuator.store.repairs import current_repairs_key
 from gcm_otel.actuator.store.requests import request_key
 from gcm_otel.actuator.store.schema import items
+from gcm_otel.actuator.stream import follow
 from gcm_otel.events import Action, Health
 from gcm_otel.schedulers.base import Cordon
 from tests.support.actuator import heartbeat
@@ -159,6 +161,23 @@ async def test_a_write_that_fails_leaves_nothing_and_spares_those_of_its_commit(
     writes = [database.write(lambda ledger: ledger.save_node(record("n1"))), database.write(fail)]
     await asyncio.gather(*writes, return_exceptions=True)
     assert await database.read(lambda ledger: ledger.nodes({})) == [record("n1")]
+
+
+async def test_a_follower_reads_only_once_past_what_its_filter_leaves_out(database, monkeypatch):
+    starts, events = [], Ledger.events
+    monkeypatch.setattr(
+        Ledger, "events", lambda db, **asked: starts.append(asked["after"]) or events(db, **asked)
+    )
+
+    def tell(*nodes):
+        return database.write(lambda db: [db.audit("told", "c", "", "", node=n) for n in nodes])
+
+    await tell("n1", "n2", "n2")
+    async with contextlib.aclosing(follow(database, 0, {"node": ["n1"]})) as pages:
+        assert [event.sequence for event in await anext(pages)] == [1]
+        await tell("n1")
+        assert [event.sequence for event in await anext(pages)] == [4]
+    assert starts == [0, 3]
 
 
 async def test_a_connection_that_died_in_the_pool_costs_no_request():

@@ -56,10 +56,12 @@ class Rows:
                 found = batches.look_up(self._with(lookup.table), lookup, some)
                 self._known.update(zip([(lookup, values) for values in some], found, strict=True))
 
-    def delete(self, table: Table, condition: ColumnElement[bool]) -> int:
-        """The number of rows that went."""
+    def delete(
+        self, table: Table, condition: ColumnElement[bool], values: list[Row] | None = None
+    ) -> None:
+        """With `values`, once for each set of the condition's parameters."""
         self._known = {key: rows for key, rows in self._known.items() if key[0].table is not table}
-        return self.connection.execute(delete(table).where(condition)).rowcount
+        self.connection.execute(delete(table).where(condition), values)
 
     def _with(self, table: Table) -> Connection:
         """The connection, for a statement about this table alone."""
