@@ -65,7 +65,7 @@ class GpuInventory:
     def learn(self, gpu: Gpu) -> None:
         """Merge these facts into what is known of the slot. Another UUID replaces its GPU."""
         known = self._by_pci.get(gpu.pci)
-        if known is None and len(self._by_pci) >= self.LIMIT:
+        if gpu == known or (known is None and len(self._by_pci) >= self.LIMIT):
             return
         if known is not None and (not gpu.uuid or known.uuid in (None, gpu.uuid)):
             facts = {k: v for k, v in msgspec.structs.asdict(gpu).items() if v is not None}

@@ -1,6 +1,6 @@
 """Turns readings into points, the same way for every GPU source."""
 
-from collections.abc import Iterable
+from functools import lru_cache
 from operator import attrgetter
 from typing import get_args
 
@@ -72,6 +72,23 @@ METRICS = (
 """All that `GpuPoints` can record."""
 
 
+def _one_hot(choices: tuple[str, ...]) -> dict[str | None, tuple[int | None, ...]]:
+    """For each choice, the values of the series of all choices."""
+    return {
+        chosen: tuple(None if chosen is None else int(each == chosen) for each in choices)
+        for chosen in (None, *choices)
+    }
+
+
+_STATES, _FABRIC_STATES = _one_hot(get_args(GpuState)), _one_hot(get_args(FabricState))
+
+
+@lru_cache(maxsize=64)
+def _reasons(mask: int | None) -> tuple[int | None, ...]:
+    bits = metrics.THROTTLE_REASONS.values()
+    return tuple(None if mask is None else int(mask & bit != 0) for bit in bits)
+
+
 class GpuPoints:
     """Keeps each GPU's series for as long as the GPU stays the same."""
 
@@ -99,36 +116,32 @@ def _attributes(reading: GpuReading) -> dict[str, Label]:
 class _GpuSeries:
     def __init__(self, subject: Subject) -> None:
         self.subject = subject
-        self._plain = [subject.series(*row) for row in _PLAIN.values()]
-        self._states = self._each(hw.HW_STATUS, get_args(GpuState))
-        self._fabric = self._each(metrics.FABRIC_STATE, get_args(FabricState))
-        self._reasons = self._each(metrics.THROTTLED, metrics.THROTTLE_REASONS)
+        self._fixed = [
+            *(subject.series(hw.HW_STATUS, state) for state in get_args(GpuState)),
+            *(subject.series(metrics.FABRIC_STATE, state) for state in get_args(FabricState)),
+            *(subject.series(*row) for row in _PLAIN.values()),
+            *(subject.series(metrics.THROTTLED, reason) for reason in metrics.THROTTLE_REASONS),
+        ]
+        self._links: tuple[list[int], list[Series]] = [], []
         self._info: tuple[tuple[Label | None, ...], Series] | None = None
         self._mig: dict[MigDevice, Subject] = {}
 
     def record(self, batch: Batch, reading: GpuReading) -> None:
-        record, gpu = batch.record, reading.gpu
-        for choices, chosen in ((self._states, reading.state), (self._fabric, reading.fabric)):
-            if chosen is not None:
-                for choice, series in choices:
-                    record(series, int(choice == chosen))
-        for series, value in zip(self._plain, _plain_values(reading), strict=True):
-            record(series, value)
-        if (mask := reading.throttle_mask) is not None:
-            for reason, series in self._reasons:
-                record(series, 1 if mask & metrics.THROTTLE_REASONS[reason] else 0)
-        for link, up in reading.nvlinks_up.items():
-            record(self.subject.series(metrics.NVLINK_UP, link), int(up))
-        if gpu is not None and gpu.processes is not None:
-            record(self.subject.series(metrics.PROCESSES), len({p.pid for p in gpu.processes}))
-        if gpu is not None:
+        states = _STATES[reading.state] + _FABRIC_STATES[reading.fabric]
+        batch.record_all(
+            self._fixed, states + _plain_values(reading) + _reasons(reading.throttle_mask)
+        )
+        if (links := list(reading.nvlinks_up)) != self._links[0]:
+            self._links = links, [self.subject.series(metrics.NVLINK_UP, link) for link in links]
+        batch.record_all(self._links[1], list(map(int, reading.nvlinks_up.values())))
+        if (gpu := reading.gpu) is not None:
+            if gpu.processes is not None:
+                pids = {process.pid for process in gpu.processes}
+                batch.record(self.subject.series(metrics.PROCESSES), len(pids))
             facts = (gpu.serial, reading.driver_version, reading.firmware_version, gpu.minor)
-            record(self._info_series(facts), 1)
+            batch.record(self._info_series(facts), 1)
         if reading.mig or self._mig:
             self._record_mig(batch, reading)
-
-    def _each(self, metric: Metric, labels: Iterable[str]) -> list[tuple[str, Series]]:
-        return [(label, self.subject.series(metric, label)) for label in labels]
 
     def _info_series(self, facts: tuple[Label | None, ...]) -> Series:
         if self._info is None or self._info[0] != facts:

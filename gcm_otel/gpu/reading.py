@@ -80,7 +80,7 @@ class GpuReading(msgspec.Struct, array_like=True, kw_only=True):
     mig: list[MigReading] = []
 
 
-def fabric_state(state: int, status: int, health_mask: int) -> FabricState | None:
+def fabric_state(state: int, status: int, health_mask: int = 0) -> FabricState | None:
     """From the registration state, its result and the health mask, as the driver gives them."""
     if state in (1, 2):
         return "registering"

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import queue
 import signal
 import socket
 import struct
@@ -36,6 +37,9 @@ class Parent:
         self._sending = threading.Lock()
         self.marks = mmap.mmap(marks, MARK.size)
         self.awaited = 0
+        self._requests: queue.SimpleQueue[tuple[object, int]] = queue.SimpleQueue()
+        self._free: list[None] = []
+        """An entry for each thread that awaits a request."""
 
     def notify(self, notice: object) -> None:
         """Send something that nobody asked for, from any thread."""
@@ -44,7 +48,7 @@ class Parent:
     def serve(
         self, kind: type[RequestT], answer: Callable[[RequestT, "Progress"], object]
     ) -> NoReturn:
-        """Answer each request in a thread of its own, so that one that is stuck holds up no other.
+        """Answer each request in a thread that is free, so that a stuck one holds up no other.
 
         This thread only listens, and so ends the process as soon as the parent has gone.
         """
@@ -55,20 +59,25 @@ class Parent:
         try:
             while header := incoming.read(FRAME.size):
                 size, self.awaited = FRAME.unpack(header)
-                work = (answer, decoder.decode(incoming.read(size)), self.awaited)
-                threading.Thread(target=self._answer, args=work, daemon=True).start()
+                self._requests.put((decoder.decode(incoming.read(size)), self.awaited))
+                if self._free:
+                    self._free.pop()
+                else:
+                    threading.Thread(target=self._answer, args=(answer,), daemon=True).start()
         except Exception as error:
             _crash(error)
         os._exit(0)  # An orderly exit would run the library's own handlers, which can hang.
 
-    def _answer(
-        self, answer: Callable[[Any, "Progress"], object], request: object, number: int
-    ) -> None:
-        progress = Progress(self, number)
+    def _answer(self, answer: Callable[[Any, "Progress"], object]) -> None:
+        """A thread whose request was abandoned ends, since another has taken its place."""
         with contextlib.suppress(Abandoned):
-            reply = answer(request, progress)
-            progress.mark(NO_DEVICE, b"")
-            self._send(number, reply)
+            while True:
+                request, number = self._requests.get()
+                progress = Progress(self, number)
+                reply = answer(request, progress)
+                progress.mark(NO_DEVICE, b"")
+                self._free.append(None)  # Before the reply, which may bring the next request.
+                self._send(number, reply)
 
     def _send(self, number: int, message: object) -> None:
         body = msgspec.msgpack.encode(message)

@@ -22,6 +22,22 @@ UNSUPPORTED = frozenset(
 )
 
 
+class Prepared:
+    """A call of every reading, with its arguments and buffers made once.
+
+    pynvml's wrappers make them anew each time, and its structs run Python code for each member:
+    together, several times the cost of the call. The tests hold each to what its wrapper passes.
+    """
+
+    def __init__(self, name: str, *arguments: object) -> None:
+        self.name, self.arguments = name.encode(), arguments
+        self.function: Callable[..., int] = getattr(pynvml.nvmlLib, name, _not_found)
+
+
+def _not_found(*_: object) -> int:
+    return int(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+
 class Calls:
     """One reading's calls. Each is marked for the agent's deadline, and none raises."""
 
@@ -41,10 +57,22 @@ class Calls:
         try:
             return function(*arguments)
         except pynvml.NVMLError as error:
-            self.lost |= error.value in LOST
-            self.error = self.error or f"{function.__name__}: {error}"
-            if key is not None and error.value in UNSUPPORTED:
-                self._unsupported.add(key)
+            self._fail(function.__name__, error.value, key)
         except UnicodeDecodeError:  # A damaged InfoROM holds any bytes.
             pass
         return None
+
+    def make(self, call: Prepared) -> bool:
+        """Whether it succeeded. If it is unsupported, it is not made again."""
+        if call in self._unsupported:
+            return False
+        self._mark(self._index, call.name)
+        if status := call.function(*call.arguments):
+            self._fail(call.name.decode(), status, call)
+        return not status
+
+    def _fail(self, name: str, status: int, key: Hashable) -> None:
+        self.lost |= status in LOST
+        self.error = self.error or f"{name}: {pynvml.NVMLError(status)}"
+        if key is not None and status in UNSUPPORTED:
+            self._unsupported.add(key)

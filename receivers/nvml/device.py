@@ -1,6 +1,5 @@
 """Reads one GPU."""
 
-import ctypes
 import time
 from collections.abc import Hashable
 from typing import Any
@@ -8,18 +7,20 @@ from typing import Any
 import pynvml
 from msgspec.structs import replace
 
-from gcm_otel.gpu.inventory import Gpu, GpuProcess, MigDevice
+from gcm_otel.gpu.inventory import Gpu, MigDevice
 from gcm_otel.gpu.pci import pci_address
-from gcm_otel.gpu.reading import FabricState, GpuReading, MigReading, fabric_state
+from gcm_otel.gpu.reading import GpuReading, MigReading
 from gcm_otel.runtime.childside import Progress
 
 from . import queries
 from .calls import BLANK, Calls
 from .fields import Fields
-from .xids import XidWatch, instance_id
+from .processes import Processes
+from .xids import XidWatch
 
 RECONSIDER = 600.0
 """Seconds after which unsupported calls are tried again: support follows modes and permissions."""
+_RETIRED = (("retired_corrected", queries.CORRECTED), ("retired_uncorrected", queries.UNCORRECTED))
 
 
 class Device:
@@ -33,7 +34,6 @@ class Device:
         self._handle: Any = None
         self._gpu: Gpu | None = None
         self._described = self._watched = False
-        self._fields = Fields()
         self._unsupported: set[Hashable] = set()
         self._reconsider_at = time.monotonic() + RECONSIDER
         self._mig_enabled: float | None = None
@@ -63,8 +63,10 @@ class Device:
     def _open(self, calls: Calls) -> Gpu | None:
         if self._handle is None:
             self._handle = calls.call(pynvml.nvmlDeviceGetHandleByIndex, self.index)
-        if (handle := self._handle) is None:
-            return None
+            if self._handle is None:
+                return None
+            self._prepare(self._handle)
+        handle = self._handle
         if self._gpu is None:
             info = calls.call(pynvml.nvmlDeviceGetPciInfo, handle)
             if info is None or (pci := pci_address(info.busId)) is None:
@@ -86,9 +88,14 @@ class Device:
             self._watched = self._xids.add(calls, handle, self._gpu.pci)
         return self._gpu
 
+    def _prepare(self, handle: object) -> None:
+        self._mig_mode = [queries.Asking(queries.MIG_MODE, handle)]
+        self._queries = [queries.Asking(query, handle) for query in queries.QUERIES]
+        self._fabric = [queries.Asking(query, handle) for query in queries.FABRIC]
+        self._fields, self._processes = Fields(handle), Processes(handle)
+
     def _measure(self, calls: Calls, gpu: Gpu, reading: GpuReading) -> bool:
-        handle = self._handle
-        queries.ask(queries.MIG_MODE, calls, handle, reading)
+        queries.ask(self._mig_mode, calls, reading)
         mode = reading.mig_enabled
         switched = None not in (mode, self._mig_enabled) and mode != self._mig_enabled
         self._mig_enabled = self._mig_enabled if mode is None else mode
@@ -96,34 +103,21 @@ class Device:
             self._reconsider_at = time.monotonic() + RECONSIDER
             self._unsupported.clear()
             self._fields.ask_afresh()
-        self._fields.read(calls, handle, reading)
-        answered = queries.ask(queries.QUERIES, calls, handle, reading)
-        reading.fabric = self._fabric(calls)
+        self._fields.read(calls, reading)
+        answered = queries.ask(self._queries, calls, reading)
+        for field, cause in _RETIRED:
+            pages = calls.call(pynvml.nvmlDeviceGetRetiredPages, self._handle, cause, key=field)
+            if pages is not None:
+                setattr(reading, field, len(pages))
+        reading.fabric = queries.fabric(self._fabric, calls)
         instances = self._mig_instances(calls) if mode else None if mode is None else []
         reading.mig = instances or []
         reading.gpu = replace(
             gpu,
             mig=None if instances is None else tuple(instance.device for instance in instances),
-            processes=self._processes(calls),
+            processes=self._processes.read(calls),
         )
         return answered
-
-    def _fabric(self, calls: Calls) -> FabricState | None:
-        for function, layout in (
-            (pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfoV_t),
-            (pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t),
-        ):
-            info = layout()
-            if calls.call(function, self._handle, ctypes.byref(info), key=function) is not None:
-                return fabric_state(info.state, info.status, getattr(info, "healthMask", 0))
-        return None
-
-    def _processes(self, calls: Calls) -> tuple[GpuProcess, ...] | None:
-        function = pynvml.nvmlDeviceGetComputeRunningProcesses
-        found = calls.call(function, self._handle, key=function)
-        if found is None:
-            return None
-        return tuple(GpuProcess(each.pid, instance_id(each.gpuInstanceId)) for each in found)
 
     def _mig_instances(self, calls: Calls) -> list[MigReading] | None:
         function = pynvml.nvmlDeviceGetMaxMigDeviceCount

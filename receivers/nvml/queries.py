@@ -1,110 +1,126 @@
 """The values that take one NVML call each."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from operator import attrgetter, itemgetter
-from typing import Any
+from collections.abc import Callable, Iterable
+from ctypes import Structure, byref, c_uint, c_ulonglong
+from functools import partial
+from typing import Any, NamedTuple
 
 import pynvml as nv
 
-from gcm_otel.gpu.reading import GpuReading
+from gcm_otel.gpu.reading import FabricState, GpuReading, fabric_state
 
-from .calls import BLANK, Calls
+from .calls import BLANK, Calls, Prepared
 
+Scale = tuple[int, int] | None
 PERCENT, MILLI, NANO, MEGA = (1, 100), (1, 1000), (1, 10**9), (10**6, 1)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Query:
-    """It is made only while its first field is unknown, so a later one is a fallback."""
-
-    fields: tuple[str, ...]
-    function: Callable[..., Any]
-    arguments: tuple[int, ...]
-    pick: Callable[[Any], Any] | None
-    """Takes the value, or one for each field, out of the result."""
-    scale: tuple[int, int] | None
-
-
-def _query(
-    fields: str,
-    name: str,
-    *arguments: int,
-    pick: Callable[[Any], Any] | None = None,
-    scale: tuple[int, int] | None = None,
-) -> Query:
-    function = getattr(nv, f"nvmlDeviceGet{name}")
-    return Query(tuple(fields.split()), function, arguments, pick, scale)
+class Query(NamedTuple):
+    fields: str
+    """Of a `GpuReading`. It is made only while the first is unknown, so a later query of the same
+    field is a fallback."""
+    name: str
+    """After `nvmlDeviceGet`."""
+    inputs: tuple[int, ...] = ()
+    outputs: tuple[Callable[[], Any], ...] = (c_uint,)
+    members: str = ""
+    """Where the values are, if the output is a struct."""
+    scale: Scale = None
 
 
-_first = itemgetter(0)
+_WIDE = (c_ulonglong,)
 _MEMORY = "memory_used memory_free memory_total"
-_memory = attrgetter("used", "free", "total")
-_violation = attrgetter("violationTime")
-_CORRECTED, _UNCORRECTED = 0, 1
+_MEMORY_V2 = partial(nv.c_nvmlMemory_v2_t, nv.nvmlMemory_v2)
+_TEMPERATURE = partial(nv.c_nvmlTemperature_v1_t, nv.nvmlTemperature_v1, nv.NVML_TEMPERATURE_GPU)
+_VIOLATION = (nv.c_nvmlViolationTime_t,), "violationTime", NANO
+_REMAPPING = "remapped_corrected remapped_uncorrected remap_pending remap_failed"
+CORRECTED, UNCORRECTED = 0, 1
 
-MIG_MODE = (_query("mig_enabled", "MigMode", pick=_first),)
+MIG_MODE = Query("mig_enabled", "MigMode", outputs=(c_uint, c_uint))
 QUERIES = (
-    _query(
+    Query(
         "utilization memory_activity",
         "UtilizationRates",
-        pick=attrgetter("gpu", "memory"),
+        outputs=(nv.c_nvmlUtilization_t,),
+        members="gpu memory",
         scale=PERCENT,
     ),
-    _query("encoder_utilization", "EncoderUtilization", pick=_first, scale=PERCENT),
-    _query("decoder_utilization", "DecoderUtilization", pick=_first, scale=PERCENT),
+    Query("encoder_utilization", "EncoderUtilization", outputs=(c_uint, c_uint), scale=PERCENT),
+    Query("decoder_utilization", "DecoderUtilization", outputs=(c_uint, c_uint), scale=PERCENT),
     # The first version counts the driver's own reservation as used.
-    _query(_MEMORY, "MemoryInfo", nv.nvmlMemory_v2, pick=_memory),
-    _query(_MEMORY, "MemoryInfo", pick=_memory),
-    _query("power", "PowerUsage", scale=MILLI),
-    _query("power_limit", "EnforcedPowerLimit", scale=MILLI),
-    _query("energy", "TotalEnergyConsumption", scale=MILLI),
-    _query("temperature", "TemperatureV", nv.NVML_TEMPERATURE_GPU),
-    _query("temperature", "Temperature", nv.NVML_TEMPERATURE_GPU),
-    _query("sm_clock", "ClockInfo", nv.NVML_CLOCK_SM, scale=MEGA),
-    _query("memory_clock", "ClockInfo", nv.NVML_CLOCK_MEM, scale=MEGA),
-    _query("sm_clock_limit", "MaxClockInfo", nv.NVML_CLOCK_SM, scale=MEGA),
-    _query("memory_clock_limit", "MaxClockInfo", nv.NVML_CLOCK_MEM, scale=MEGA),
-    _query("throttle_mask", "CurrentClocksEventReasons"),
-    _query("throttle_mask", "CurrentClocksThrottleReasons"),
-    _query("power_throttle_time", "ViolationStatus", 0, pick=_violation, scale=NANO),
-    _query("thermal_throttle_time", "ViolationStatus", 1, pick=_violation, scale=NANO),
-    _query("ecc_corrected", "TotalEccErrors", _CORRECTED, nv.NVML_VOLATILE_ECC),
-    _query("ecc_uncorrected", "TotalEccErrors", _UNCORRECTED, nv.NVML_VOLATILE_ECC),
-    _query("lifetime_corrected", "TotalEccErrors", _CORRECTED, nv.NVML_AGGREGATE_ECC),
-    _query("lifetime_uncorrected", "TotalEccErrors", _UNCORRECTED, nv.NVML_AGGREGATE_ECC),
-    _query("remapped_corrected remapped_uncorrected remap_pending remap_failed", "RemappedRows"),
-    _query("retired_corrected", "RetiredPages", _CORRECTED, pick=len),
-    _query("retired_uncorrected", "RetiredPages", _UNCORRECTED, pick=len),
-    _query("retired_pending", "RetiredPagesPendingStatus"),
-    _query("pcie_replays", "PcieReplayCounter"),
-    _query("pcie_width", "CurrPcieLinkWidth"),
-    _query("pcie_width_limit", "MaxPcieLinkWidth"),
-    _query("pcie_generation", "CurrPcieLinkGeneration"),
+    Query(_MEMORY, "MemoryInfo_v2", outputs=(_MEMORY_V2,), members="used free total"),
+    Query(_MEMORY, "MemoryInfo", outputs=(nv.c_nvmlMemory_t,), members="used free total"),
+    Query("power", "PowerUsage", scale=MILLI),
+    Query("power_limit", "EnforcedPowerLimit", scale=MILLI),
+    Query("energy", "TotalEnergyConsumption", outputs=_WIDE, scale=MILLI),
+    Query("temperature", "TemperatureV", outputs=(_TEMPERATURE,), members="temperature"),
+    Query("temperature", "Temperature", (nv.NVML_TEMPERATURE_GPU,)),
+    Query("sm_clock", "ClockInfo", (nv.NVML_CLOCK_SM,), scale=MEGA),
+    Query("memory_clock", "ClockInfo", (nv.NVML_CLOCK_MEM,), scale=MEGA),
+    Query("sm_clock_limit", "MaxClockInfo", (nv.NVML_CLOCK_SM,), scale=MEGA),
+    Query("memory_clock_limit", "MaxClockInfo", (nv.NVML_CLOCK_MEM,), scale=MEGA),
+    Query("throttle_mask", "CurrentClocksEventReasons", outputs=_WIDE),
+    Query("throttle_mask", "CurrentClocksThrottleReasons", outputs=_WIDE),
+    Query("power_throttle_time", "ViolationStatus", (0,), *_VIOLATION),
+    Query("thermal_throttle_time", "ViolationStatus", (1,), *_VIOLATION),
+    Query("ecc_corrected", "TotalEccErrors", (CORRECTED, nv.NVML_VOLATILE_ECC), _WIDE),
+    Query("ecc_uncorrected", "TotalEccErrors", (UNCORRECTED, nv.NVML_VOLATILE_ECC), _WIDE),
+    Query("lifetime_corrected", "TotalEccErrors", (CORRECTED, nv.NVML_AGGREGATE_ECC), _WIDE),
+    Query("lifetime_uncorrected", "TotalEccErrors", (UNCORRECTED, nv.NVML_AGGREGATE_ECC), _WIDE),
+    Query(_REMAPPING, "RemappedRows", outputs=(c_uint,) * 4),
+    Query("retired_pending", "RetiredPagesPendingStatus"),
+    Query("pcie_replays", "PcieReplayCounter"),
+    Query("pcie_width", "CurrPcieLinkWidth"),
+    Query("pcie_width_limit", "MaxPcieLinkWidth"),
+    Query("pcie_generation", "CurrPcieLinkGeneration"),
+)
+FABRIC = (
+    Query("fabric", "GpuFabricInfoV", (), (nv.c_nvmlGpuFabricInfoV_t,), "state status healthMask"),
+    Query("fabric", "GpuFabricInfo", (), (nv.c_nvmlGpuFabricInfo_t,), "state status"),
 )
 
 
-def ask(queries: tuple[Query, ...], calls: Calls, handle: object, reading: GpuReading) -> bool:
+class Asking(Prepared):
+    """A query, prepared for one GPU."""
+
+    def __init__(self, query: Query, handle: object) -> None:
+        outputs = [make() for make in query.outputs]
+        super().__init__(f"nvmlDeviceGet{query.name}", handle, *query.inputs, *map(byref, outputs))
+        self.cells = [cell(outputs[0], member) for member in query.members.split()] or outputs
+        self.targets = list(zip(query.fields.split(), self.cells, strict=False))
+        self.first, self.scale = self.targets[0][0], query.scale
+        self._memory, self._fresh = memoryview(outputs[0]).cast("B"), bytes(outputs[0])
+
+    def answered(self, calls: Calls) -> bool:
+        self._memory[:] = self._fresh  # A struct's inputs, such as its version, need not survive.
+        return calls.make(self)
+
+
+def cell(struct: Structure, member: str) -> Any:
+    """The member as a number of its own, in the struct's memory."""
+    layout = type(struct)
+    kind = next(field[1] for field in layout._fields_ if field[0] == member)
+    return kind.from_buffer(struct, getattr(layout, member).offset)
+
+
+def ask(queries: Iterable[Asking], calls: Calls, reading: GpuReading) -> bool:
     """Fill the reading. Returns whether the GPU answered any of them."""
     answered = False
     for query in queries:
-        fields = query.fields
-        if getattr(reading, fields[0]) is not None:
-            continue
-        result = calls.call(query.function, handle, *query.arguments, key=query)
-        if result is None:
-            continue
-        answered = True
-        if query.pick is not None:
-            result = query.pick(result)
-        if len(fields) == 1:
-            store(reading, fields[0], result, query.scale)
-        else:
-            for field, value in zip(fields, result, strict=True):
-                store(reading, field, value, query.scale)
+        if getattr(reading, query.first) is None and query.answered(calls):
+            answered = True
+            for field, number in query.targets:
+                store(reading, field, number.value, query.scale)
     return answered
 
 
-def store(reading: GpuReading, field: str, value: float, scale: tuple[int, int] | None) -> None:
+def fabric(queries: Iterable[Asking], calls: Calls) -> FabricState | None:
+    for query in queries:
+        if query.answered(calls):
+            return fabric_state(*[number.value for number in query.cells])
+    return None
+
+
+def store(reading: GpuReading, field: str, value: float, scale: Scale) -> None:
     if value not in BLANK:
         setattr(reading, field, value if scale is None else value * scale[0] / scale[1])
