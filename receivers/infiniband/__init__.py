@@ -1,6 +1,7 @@
 """The `infiniband` receiver."""
 
 import re
+import resource
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,8 +14,8 @@ from gcm_otel.errors import ComponentError, SourceAbsent
 from gcm_otel.signals import Batch
 
 from . import metrics
-from .rail import History, Rail
-from .sysfs import Port, describe, list_ports
+from .rail import FILES_PER_RAIL, History, Rail
+from .sysfs import Listing, Port
 
 
 class Config(ScraperConfig, kw_only=True):
@@ -57,6 +58,9 @@ class InfinibandReceiver(Scraper[Config]):
     def setup(self) -> None:
         self._sysfs = self.config.sysfs or self.node.root / "sys"
         self._devices = self._sysfs / "class/infiniband"
+        self._complete: Listing | None = None
+        """The last listing, if it had every rail."""
+        self._spare_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         memory = self.state.load(Memory) or Memory()
         same_machine = memory.hardware_id == self.node.hardware_id
         self._rails = {
@@ -66,10 +70,12 @@ class InfinibandReceiver(Scraper[Config]):
         }
 
     def scrape(self, batch: Batch) -> None:
-        self._find_rails()
+        if not (self._complete and self._complete.still_holds()):
+            self._find_rails()
         unreadable = []
-        for name, rail in self._rails.items():
-            if not rail.record(batch, self._expected(name), self.config.expected_rate):
+        for count, (name, rail) in enumerate(self._rails.items(), 1):
+            keep_open = count * FILES_PER_RAIL <= self._spare_files
+            if not rail.record(batch, self._expected(name), self.config.expected_rate, keep_open):
                 unreadable.append(name)
         if unreadable:
             self.status.fail(f"cannot read the state of {', '.join(unreadable)}", "state")
@@ -78,12 +84,16 @@ class InfinibandReceiver(Scraper[Config]):
         seen_up = {name: rail.history for name, rail in self._rails.items() if rail.history}
         batch.checkpoint = Memory(self.node.hardware_id, seen_up)
 
+    async def close(self) -> None:
+        self._rails, self._complete = {}, None  # Their files close with them.
+
     def _find_rails(self) -> None:
+        self._complete = None
         # Without sysfs itself the rails are unknown, not gone.
         if (self._rails or self.config.expected_ports) and not self._devices.parent.is_dir():
             raise ComponentError(f"{self._devices.parent} does not exist: is sysfs mounted there?")
-        folders = list_ports(self._devices)
-        ports = {name: describe(folder) for name, folder in folders.items()}
+        listing = Listing(self._devices)
+        folders, ports = listing.folders, listing.ports
         present = {name: port for name, port in ports.items() if self._wanted(name, port)}
         names = set(present)
         for name, rail in self._rails.items():
@@ -98,6 +108,8 @@ class InfinibandReceiver(Scraper[Config]):
         if not names:
             others = f" (link_layers or ignore leave out {', '.join(ports)})" if ports else ""
             raise SourceAbsent(f"no ports to watch in {self._devices}{others}")
+        if names == set(present):
+            self._complete = listing
 
     def _expected(self, name: str) -> bool:
         return _matches(name, self.config.expected_ports)
@@ -112,5 +124,5 @@ class InfinibandReceiver(Scraper[Config]):
 
 
 def _matches(port: str, patterns: list[str]) -> bool:
-    device = port.partition(":")[0]
-    return any(fnmatchcase(port, pattern) or fnmatchcase(device, pattern) for pattern in patterns)
+    names = port, port.partition(":")[0]
+    return bool(patterns) and any(fnmatchcase(name, each) for each in patterns for name in names)

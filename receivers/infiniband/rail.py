@@ -8,10 +8,19 @@ from gcm_otel.conventions import HW_ID, HW_MODEL, HW_NAME, HW_TYPE, PCI
 from gcm_otel.signals import Batch, Subject
 
 from . import metrics, sysfs
+from .files import Files
 from .flaps import LinkDowns
 
 ACTIVE = 4
 BYTES_PER_GIGABIT = 125_000_000
+_FILES = {
+    **{
+        folder: [counter.name for counter in metrics.COUNTERS if counter.folder == folder]
+        for folder in ("counters", "hw_counters")
+    },
+    ".": ["state", "phys_state", "rate"],
+}
+FILES_PER_RAIL = sum(map(len, _FILES.values()))
 
 
 class History(msgspec.Struct, frozen=True):
@@ -27,6 +36,7 @@ class Rail:
         self.history = history
         self._downs = LinkDowns()
         self._folder: str | None = None
+        self._files: list[Files] = []
         self._lent = False
         self._identify(history.port if history else sysfs.Port())
 
@@ -41,9 +51,11 @@ class Rail:
             self._identify(port)
         if folder != self._folder:
             self._folder = folder
-            self._counters = [(f"{folder}/{c.folder}/{c.name}", c) for c in metrics.COUNTERS]
+            self._files = [Files(f"{folder}/{at}", names) for at, names in _FILES.items() if folder]
 
-    def record(self, batch: Batch, expected: bool, expected_rate: float | None) -> bool:
+    def record(
+        self, batch: Batch, expected: bool, expected_rate: float | None, keep_open: bool = False
+    ) -> bool:
         """False if the port's state cannot be read."""
         series = self._subject.series
         if self._lent:
@@ -51,17 +63,17 @@ class Rail:
             return True
         up: bool | None = False
         link_downed = rate = None
-        if self._folder is not None:
-            link_downed = self._record_counters(batch)
-            state = sysfs.read_state(f"{self._folder}/state")
+        if self._files:
+            counters, transport, link = [files.read(keep_open) for files in self._files]
+            link_downed = self._record_counters(batch, counters | transport)
+            state = sysfs.state(link.get("state", b""))
             up = None if state is None else state == ACTIVE
             batch.record(series(metrics.STATE), state)
-            physical_state = sysfs.read_state(f"{self._folder}/phys_state")
-            batch.record(series(metrics.PHYSICAL_STATE), physical_state)
+            batch.record(series(metrics.PHYSICAL_STATE), sysfs.state(link.get("phys_state", b"")))
         best_rate = self.history.best_rate if self.history else 0.0
         if up:
             # A port that is down reports a rate too, which means nothing.
-            rate = sysfs.read_rate(f"{self._folder}/rate")
+            rate = sysfs.rate(link.get("rate", b""))
             self.history = History(self._port, max(best_rate, rate or 0.0))
         self._downs.update(up, link_downed)
         in_use = expected or self.history is not None
@@ -90,21 +102,22 @@ class Rail:
             PCI: port.pci,
         }
         self._subject = Subject({key: value for key, value in known.items() if value})
+        self._counters = {
+            c.name: (self._subject.series(c.metric, *c.labels), c.scale, c.maximum)
+            for c in metrics.COUNTERS
+        }
 
-    def _record_counters(self, batch: Batch) -> int | None:
+    def _record_counters(self, batch: Batch, texts: dict[str, bytes]) -> int | None:
         """Returns the value of `link_downed`."""
         series, link_downed = self._subject.series, None
-        for path, counter in self._counters:
-            text = sysfs.read(path)
-            if text is None:
-                continue
+        for name, text in texts.items():
             if not text.strip().isdigit():
-                batch.record(series(metrics.UNREADABLE, counter.name), 1)
+                batch.record(series(metrics.UNREADABLE, name), 1)
                 continue
-            value = int(text)
-            batch.record(series(counter.metric, *counter.labels), value * counter.scale)
-            if value == counter.maximum:
-                batch.record(series(metrics.SATURATED, counter.name), 1)
-            if counter.name == metrics.LINK_DOWNED:
+            value, (own, scale, maximum) = int(text), self._counters[name]
+            batch.record(own, value * scale)
+            if value == maximum:
+                batch.record(series(metrics.SATURATED, name), 1)
+            if name == metrics.LINK_DOWNED:
                 link_downed = value
         return link_downed

@@ -8,6 +8,8 @@ import msgspec
 
 from gcm_otel.gpu.pci import pci_address
 
+from .files import Files, stamp
+
 _STATE = re.compile(rb"(\d{1,3}): ")
 _RATE = re.compile(rb"(\d{1,6}(?:\.\d+)?) Gb/sec")
 
@@ -23,13 +25,30 @@ class Port(msgspec.Struct, frozen=True):
     """The whole PCI address, as in `0000:3b:00.1`."""
 
 
-def list_ports(devices: Path) -> dict[str, str]:
-    """The folder of each port, by a name such as `mlx5_0:1`."""
-    return {
-        f"{device}:{port}": f"{devices}/{device}/ports/{port}"
-        for device in _children(str(devices))
-        for port in _children(f"{devices}/{device}/ports")
-    }
+class Listing:
+    """The ports below a folder of devices, at one time."""
+
+    def __init__(self, devices: Path) -> None:
+        self._devices = str(devices)
+        self._names = _children(self._devices)
+        parents = {device: f"{devices}/{device}/ports" for device in self._names}
+        self._stamps = {parent: stamp(parent) for parent in parents.values()}
+        self.folders = {
+            f"{device}:{port}": f"{parent}/{port}"
+            for device, parent in parents.items()
+            for port in _children(parent)
+        }
+        """By a name such as `mlx5_0:1`."""
+        self._stamps |= {folder: stamp(folder) for folder in self.folders.values()}
+        self.ports = {name: describe(folder) for name, folder in self.folders.items()}
+
+    def still_holds(self) -> bool:
+        """A port changes its description only by being registered anew, in a new folder."""
+        return (
+            _children(self._devices) == self._names
+            and all(port.link_layer for port in self.ports.values())
+            and all(was and stamp(folder) == was for folder, was in self._stamps.items())
+        )
 
 
 def describe(folder: str) -> Port:
@@ -37,8 +56,8 @@ def describe(folder: str) -> Port:
     function = _target(f"{device}/device")
     pci = pci_address(function)
     return Port(
-        link_layer=_text(f"{folder}/link_layer"),
-        model=_text(f"{device}/hca_type"),
+        link_layer=_text(folder, "link_layer"),
+        model=_text(device, "hca_type"),
         pci=pci,
         virtual=bool(_target(f"{device}/device/physfn")),
         function=function if pci else None,
@@ -53,29 +72,15 @@ def is_passed_through(sysfs: Path, function: str | None) -> bool:
     return "vfio" in driver or driver in ("pci-stub", "pciback")
 
 
-def read(path: str) -> bytes | None:
-    """`None` if there is no such file, and empty if it cannot be read."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            return os.read(descriptor, 128)
-        finally:
-            os.close(descriptor)
-    except FileNotFoundError:
-        return None
-    except OSError:
-        return b""
-
-
-def read_state(path: str) -> int | None:
+def state(text: bytes) -> int | None:
     """The number in `4: ACTIVE`."""
-    match = _STATE.match(read(path) or b"")
+    match = _STATE.match(text)
     return int(match[1]) if match else None
 
 
-def read_rate(path: str) -> float | None:
+def rate(text: bytes) -> float | None:
     """The Gb/s in `400 Gb/sec (4X NDR)`."""
-    match = _RATE.match(read(path) or b"")
+    match = _RATE.match(text)
     return float(match[1]) if match else None
 
 
@@ -87,8 +92,8 @@ def _target(link: str) -> str:
         return ""
 
 
-def _text(path: str) -> str | None:
-    return (read(path) or b"").decode(errors="replace").strip() or None
+def _text(folder: str, name: str) -> str | None:
+    return Files(folder, [name]).read().get(name, b"").decode(errors="replace").strip() or None
 
 
 def _children(folder: str) -> list[str]:
