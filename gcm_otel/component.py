@@ -135,6 +135,7 @@ class Poller(Receiver[ScraperConfigT]):
 
     duration: float | None = None
     """Seconds that the last reading took."""
+    _pause: asyncio.Future[None] | None = None
 
     async def poll(self, batch: Batch) -> None:
         """Fill the batch. To keep a partial reading, call `status.fail` with a part and return."""
@@ -160,10 +161,22 @@ class Poller(Receiver[ScraperConfigT]):
         self.status.ok()
 
     async def run(self) -> None:
+        loop = asyncio.get_running_loop()
         while True:
-            due = time.monotonic() + self.config.interval
+            due = loop.time() + self.config.interval
             await self.once()
-            await asyncio.sleep(due - time.monotonic())
+            self._pause, timer = loop.create_future(), loop.call_at(due, self.wake)
+            try:
+                await self._pause
+            finally:
+                timer.cancel()
+
+    def wake(self) -> bool:
+        """Take the next reading now. False unless it was waiting between two readings."""
+        if self._pause is None or self._pause.done():
+            return False
+        self._pause.set_result(None)
+        return True
 
 
 class Scraper(Poller[ScraperConfigT]):

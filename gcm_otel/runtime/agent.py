@@ -14,7 +14,7 @@ from gcm_otel.config.agent import AgentConfig
 from gcm_otel.health import NodeReport
 from gcm_otel.runtime.delivery import Delivery
 from gcm_otel.runtime.isolation import attempt, supervise
-from gcm_otel.runtime.latest import Latest, Snapshot
+from gcm_otel.runtime.latest import Snapshot, readings
 from gcm_otel.runtime.pipelines import Pipelines, offer
 from gcm_otel.runtime.state import StateStore
 from gcm_otel.runtime.telemetry import Telemetry
@@ -37,12 +37,10 @@ class Agent:
         self.node = self.pipelines.node
         self._store = store
         self._telemetry = Telemetry()
-        self._latest = Latest(self.pipelines)
-        self.hooks = Hooks(config, self.pipelines, store.scope("hooks"), self._read_now)
+        self.hooks = Hooks(config, self.pipelines, store.scope("hooks"))
         self._deliveries = list(self.pipelines.deliveries.values())
         self._statuses = [part.status for part in self.pipelines.components] + [store.status]
         self._readers: list[asyncio.Task[None]] = []
-        self._supervisors: dict[Component[Any], asyncio.Task[None]] = {}
         self._others: list[asyncio.Task[None]] = []
         self._flush_by: float | None = None
         self._unfinished: set[Delivery] = set()
@@ -62,24 +60,16 @@ class Agent:
 
     def snapshot(self, metrics: Collection[str]) -> Snapshot:
         """The latest points of these metrics, or of all if none is named."""
-        return Snapshot(self.report(), self._latest.readings(metrics))
+        return Snapshot(self.report(), readings(self.pipelines, metrics))
 
     def start(self) -> None:
         self._begin()
         receivers = list(self.pipelines.receivers.values())
         for component in self.pipelines.components:
             tasks = self._readers if component in receivers else self._others
-            self._supervisors[component] = asyncio.create_task(supervise(component))
-            tasks.append(self._supervisors[component])
+            tasks.append(asyncio.create_task(supervise(component)))
         self._readers.append(asyncio.create_task(self._keep_time()))
         self.hooks.tick()
-
-    def _read_now(self, poller: Poller[Any]) -> None:
-        """Cut short the wait of a poller that is between two readings."""
-        task = self._supervisors.get(poller)
-        if task is not None and task in self._readers and task.cancel():
-            self._supervisors[poller] = asyncio.create_task(supervise(poller))
-            self._readers[self._readers.index(task)] = self._supervisors[poller]
 
     async def once(self) -> None:
         """Read each source to its present end."""

@@ -77,6 +77,10 @@ class GuardedProcessor:
         self.processor = processor
         self._resting_until = 0.0
         self._missed: deque[tuple[str, Event]] = deque()
+        # Only the main thread gets signals. Setting a handler is too slow to do for each batch.
+        self._interruptible = threading.current_thread() is threading.main_thread()
+        if self._interruptible:
+            signal.signal(signal.SIGALRM, _interrupt)
 
     def process(self, batch: Batch) -> None:
         events = batch.events.copy()
@@ -112,7 +116,7 @@ class GuardedProcessor:
 
     def _attempt(self, batch: Batch) -> bool:
         try:
-            _within_deadline(self.processor.process, batch)
+            self._within_deadline(batch)
         except _Overdue:
             self._resting_until = time.monotonic() + PROCESSOR_REST
             self.processor.status.fail(f"no answer within {PROCESSOR_DEADLINE:g}s", "process")
@@ -124,19 +128,16 @@ class GuardedProcessor:
             return True
         return False
 
+    def _within_deadline(self, batch: Batch) -> None:
+        if not self._interruptible:
+            self.processor.process(batch)
+            return
+        signal.setitimer(signal.ITIMER_REAL, PROCESSOR_DEADLINE)
+        try:
+            self.processor.process(batch)
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
 
 def _interrupt(*_: object) -> None:
     raise _Overdue
-
-
-def _within_deadline(process: Callable[[Batch], None], batch: Batch) -> None:
-    if threading.current_thread() is not threading.main_thread():  # Only it gets signals.
-        process(batch)
-        return
-    previous = signal.signal(signal.SIGALRM, _interrupt)
-    signal.setitimer(signal.ITIMER_REAL, PROCESSOR_DEADLINE)
-    try:
-        process(batch)
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)

@@ -1,5 +1,8 @@
 """Builds a config's components and carries batches between them."""
 
+import logging
+from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,7 +17,9 @@ from gcm_otel.runtime.delivery import Delivery
 from gcm_otel.runtime.isolation import GuardedProcessor, report
 from gcm_otel.runtime.overlap import Overlap
 from gcm_otel.runtime.state import ComponentState, StateStore
-from gcm_otel.signals import TICK_SOURCE, Batch
+from gcm_otel.signals import TICK_SOURCE, Batch, Event
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -22,6 +27,12 @@ class Pipeline:
     processors: list[GuardedProcessor]
     deliveries: list[Delivery]
     overlap: Overlap = field(default_factory=Overlap)
+    listeners: list[Callable[[Event], None]] = field(default_factory=list)
+    """They hear each event after the last processor."""
+    latest: defaultdict[str, deque[Batch]] = field(
+        default_factory=lambda: defaultdict(lambda: deque(maxlen=2))
+    )
+    """Each source's last two batches of points. No batch changes after the last processor."""
 
     def carry(self, batch: Batch) -> None:
         self.overlap.trim(batch)
@@ -32,8 +43,16 @@ class Pipeline:
     def _pass_on(self, batch: Batch) -> None:
         for processor in self.processors:
             processor.process(batch)
+        if batch.series:
+            self.latest[batch.source].append(batch)
         for delivery in self.deliveries:
             offer(delivery, batch)
+        for listener in self.listeners:
+            for event in batch.events:
+                try:
+                    listener(event)
+                except Exception:
+                    log.exception("a listener failed on a %s event", event.name)
 
 
 def offer(delivery: Delivery, batch: Batch) -> None:
@@ -78,6 +97,11 @@ class Pipelines:
         """Carry a batch that is no receiver's through every pipeline."""
         for pipeline in self.pipelines:
             pipeline.carry(batch.copy())
+
+    def latest(self) -> dict[str, deque[Batch]]:
+        """Where pipelines share a source, the one that does most to it has the last word."""
+        ranked = sorted(self.pipelines, key=lambda line: len(line.processors))
+        return {source: kept for line in ranked for source, kept in line.latest.items()}
 
     def _receiver(self, name: str) -> Receiver[Any]:
         if name not in self.receivers:

@@ -28,7 +28,7 @@ from . import outage
 from .epilog import Epilog, time_needed
 from .jobs import Job, Jobs
 from .prolog import fitness
-from .readings import Readings, Restart
+from .readings import Readings
 from .results import Submission, event_of
 from .standing import Standing
 
@@ -41,9 +41,7 @@ _MAX_CAUSE = 400
 
 
 class Hooks:
-    def __init__(
-        self, config: AgentConfig, pipelines: Pipelines, state: ComponentState, restart: Restart
-    ) -> None:
+    def __init__(self, config: AgentConfig, pipelines: Pipelines, state: ComponentState) -> None:
         self._config, self._pipelines = config.service.hooks, pipelines
         self._state_dir, self._jobs_dir = config.state_dir, _jobs_dir(config)
         self._context = context = Context(
@@ -57,7 +55,7 @@ class Hooks:
         has_actuator = any(name.partition("/")[0] == "actuator" for name in pipelines.deliveries)
         self._standing = Standing(self._config, context, has_actuator)
         self._jobs = Jobs(context)
-        self._readings = Readings(pipelines, self._config.stale_after, restart, self._jobs.witness)
+        self._readings = Readings(pipelines, self._config.stale_after, self._jobs.witness)
         self._left: str | None = None
         self._epilogs: set[asyncio.Task[None]] = set()
         self._offer()

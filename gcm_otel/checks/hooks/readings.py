@@ -7,12 +7,10 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
 from gcm_otel import conventions as hw
-from gcm_otel.component import Context, Poller, Processor, Receiver
-from gcm_otel.config import Settings
+from gcm_otel.component import Poller, Receiver
 from gcm_otel.events import KernelFault
 from gcm_otel.gpu import metrics
 from gcm_otel.health import Condition
-from gcm_otel.runtime.isolation import GuardedProcessor
 from gcm_otel.runtime.pipelines import Pipelines
 from gcm_otel.signals import SECOND, Batch, Event, Label
 
@@ -20,10 +18,8 @@ RAIL_DOWN = "gcm.ib.down"
 Part = Literal["gpus", "rails"]
 PARTS: dict[Part, str] = {"gpus": metrics.INFO.name, "rails": RAIL_DOWN}
 """The metric by which a source of each is known."""
-Restart = Callable[[Poller[Any]], None]
 
 _MIN_STALE = 5.0
-_MARGIN = 0.05
 
 
 class Point(NamedTuple):
@@ -32,35 +28,19 @@ class Point(NamedTuple):
     value: float
 
 
-class _Tap(Processor[Settings]):
-    batches: dict[str, Batch]
-    on_fault: Callable[[Event], None]
-
-    def process(self, batch: Batch) -> None:
-        if batch.series:
-            self.batches[batch.source] = batch
-        for event in batch.events:
-            if event.name == KernelFault.event_name:
-                self.on_fault(event)
-
-
 class Readings:
     def __init__(
-        self,
-        pipelines: Pipelines,
-        stale_after: float | None,
-        restart: Restart,
-        on_fault: Callable[[Event], None],
+        self, pipelines: Pipelines, stale_after: float | None, on_fault: Callable[[Event], None]
     ) -> None:
-        self._pipelines, self._stale_after, self._restart = pipelines, stale_after, restart
-        self._taps: list[_Tap] = []
+        self._pipelines, self._stale_after = pipelines, stale_after
         self._woken: dict[str, Batch] = {}
-        # Where pipelines share a source, the one that does most to it has the last word.
-        for pipeline in sorted(pipelines.pipelines, key=lambda line: -len(line.processors)):
-            tap = _Tap(Settings(), Context(pipelines.node))
-            tap.batches, tap.on_fault = {}, on_fault
-            self._taps.append(tap)
-            pipeline.processors.append(GuardedProcessor(tap))
+
+        def hear(event: Event) -> None:
+            if event.name == KernelFault.event_name:
+                on_fault(event)
+
+        for pipeline in pipelines.pipelines:
+            pipeline.listeners.append(hear)
 
     def sources(self, *parts: Part) -> list[Poller[Any]]:
         """The part's sources, but for the optional ones that this node lacks."""
@@ -124,18 +104,14 @@ class Readings:
         return since_ns
 
     def _wake(self, source: Poller[Any]) -> None:
-        """Only a source that is surely between two readings can be started again."""
+        """Once only, or a source whose reading has no points would be read without pause."""
         name, batch = source.context.name, self._last(source)
-        if batch is None or self._woken.get(name) is batch or type(source).run is not Poller.run:
-            return
-        age = (time.time_ns() - batch.time_ns) / SECOND + (source.duration or 0)
-        if 0 <= age < source.config.interval - _MARGIN:
+        if batch is not None and self._woken.get(name) is not batch and source.wake():
             self._woken[name] = batch
-            self._restart(source)
 
     def _last(self, source: Poller[Any]) -> Batch | None:
-        name = source.context.name
-        return next((tap.batches[name] for tap in self._taps if name in tap.batches), None)
+        kept = self._pipelines.latest().get(source.context.name)
+        return kept[-1] if kept else None
 
     def _fresh(self, source: Poller[Any], since_ns: int = 0) -> Batch | None:
         batch = self._last(source)
