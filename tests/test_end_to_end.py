@@ -23,9 +23,11 @@ from tests.support.harness import (
 XID = "NVRM: Xid (PCI:0000:{:02x}:00): {}, pid=7, name=train, Timeout waiting for GSP\n"
 
 
-def agent_config(folder, listen, receivers=None, exporters=None):
+def agent_config(folder, listen, receivers=None, exporters=None, **service):
     actuator = {"endpoint": f"http://{listen}", "token": token("agent"), "heartbeat": "1s"}
-    document = agent_document(folder, {"actuator": actuator, **(exporters or {})}, receivers)
+    document = agent_document(
+        folder, {"actuator": actuator, **(exporters or {})}, receivers, **service
+    )
     return write_yaml(folder / "agent.yaml", document)
 
 
