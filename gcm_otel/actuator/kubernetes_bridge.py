@@ -81,9 +81,12 @@ class Bridge:
     def __init__(self, site: Site, cluster: Cluster, inventory: "Inventory") -> None:
         self._site, self._cluster, self._inventory = site, cluster, inventory
         self._database = site.database
-        self._shadow = cluster.config.policy.mode is Mode.SHADOW
         self._began = self._database.clock()
         self._logged: dict[str, Outcome] = {}
+
+    @property
+    def _shadow(self) -> bool:
+        return self._cluster.config.policy.mode is Mode.SHADOW
 
     async def run(self) -> None:
         complaints: set[str] = set()
@@ -153,11 +156,8 @@ class Bridge:
                 request_id=request.request_id,
             )
             repair = await self._database.read(partial(_repair_of, fault))
-            same = told and (told.detector, told.request_id) == (
-                request.detector,
-                request.request_id,
-            )
-            if repair is None and same and told and told.repair:
+            asked = request.detector, request.request_id
+            if not repair and told and told.repair and (told.detector, told.request_id) == asked:
                 outcome.repair = told.repair
                 raise Invalid(f"it went to {told.repair}, now forgotten: send a new request_id")
             repair = repair or await self._database.write(partial(self._submit, node.name, fault))
@@ -179,10 +179,8 @@ class Bridge:
         return intake.submit(ledger, self._cluster, node, fault).repair
 
     def _is_for(self, node: Node, repair: Repair | None) -> bool:
-        return repair is not None and (repair.cluster, repair.node) == (
-            self._cluster.name,
-            node.name,
-        )
+        here = self._cluster.name, node.name
+        return repair is not None and (repair.cluster, repair.node) == here
 
 
 def _request(node: Node) -> Request:

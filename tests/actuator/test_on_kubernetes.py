@@ -76,6 +76,10 @@ def reaches(api, state, words=""):
     return wait_for(there)[0]
 
 
+def edit_policy(api, **policy):
+    assert api.call("PUT", "/v1/clusters/research/policy", {"policy": policy})[0] == 200
+
+
 def beat(api, health="healthy", boot_id="boot-1"):
     heartbeat = Heartbeat(node="n001", boot_id=boot_id, hardware_id="m1", health=health)
     assert api.report(heartbeat.event("", time.time_ns()))[0] == 200
@@ -215,13 +219,16 @@ def test_a_bad_request_is_refused_with_its_cause(kube, serve):
     wait_for(lambda: outcome(kube)["state"] == "dismissed")
 
 
-def test_shadow_mode_takes_a_request_and_touches_nothing(kube, serve):
+def test_shadow_mode_takes_a_request_and_touches_nothing_until_it_is_left(kube, serve):
     ask(kube)
     version = kube.node("n001").metadata.resourceVersion
     api = serve(site(kube, mode="shadow"))
     wait_for(lambda: [r for r in api.repairs() if r["shadow"]])
     time.sleep(0.5)
     assert kube.node("n001").metadata.resourceVersion == version
+    edit_policy(api, mode="approve")
+    wait_for(lambda: outcome(kube).get("state") == "recommended")
+    wait_for(lambda: degraded(kube) == ("True", "RepairOpen"))
 
 
 def test_a_budget_that_blocks_until_the_deadline_is_named_and_nothing_is_forced(kube, serve):
@@ -249,7 +256,7 @@ def test_a_node_cordoned_before_us_stays_cordoned_after_us(kube, serve):
 def test_the_condition_follows_the_agent_and_is_written_only_on_change(kube, serve):
     kube.set_condition("n001", "KernelDeadlock", True, "Hung")
     others = conditions(kube)
-    api = serve(site(kube, agent_timeout="2s"))
+    api = serve(site(kube))
     beat(api, "degraded")
     wait_for(lambda: degraded(kube) == ("True", "AlertOpen"))
     beat(api)
@@ -259,6 +266,7 @@ def test_the_condition_follows_the_agent_and_is_written_only_on_change(kube, ser
         beat(api)
         time.sleep(0.3)
     assert kube.node("n001").metadata.resourceVersion == version
+    edit_policy(api, agent_timeout="1s")
     wait_for(lambda: degraded(kube) == degraded(kube, "n002") == ("Unknown", "AgentSilent"))
     assert {kind: c for kind, c in conditions(kube).items() if kind != "Degraded"} == others
     assert api.repairs() == []

@@ -22,6 +22,7 @@ from tests.support.harness import free_port, listening, process, wait_for, write
 
 GPU = "nvidia.com/gpu"
 USERS = {"admin": "system:masters", "limited": "limited"}
+PATIENCE = httpx2.Timeout(60)
 
 
 @dataclass
@@ -205,6 +206,7 @@ def kubernetes_cluster(folder, *, disruption_controller=False):
             base_url=url,
             verify=ssl.create_default_context(cafile=folder / "ca.crt"),
             headers={"Authorization": f"Bearer {token}"},
+            timeout=PATIENCE,
             trust_env=False,
         )
         stack.enter_context(http)
@@ -251,7 +253,7 @@ def kubernetes_cluster(folder, *, disruption_controller=False):
                 "--leader-elect=false",
                 "--secure-port=0",
             )
-        client = Client(KubeConfig.from_file(kubeconfig), trust_env=False)
+        client = Client(KubeConfig.from_file(kubeconfig), timeout=PATIENCE, trust_env=False)
         stack.callback(client.close)
         yield Cluster(url, kubeconfig, client, http, outage)
 
