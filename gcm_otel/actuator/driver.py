@@ -50,10 +50,10 @@ def advance(
         if repair.release_due and not frozen and node not in locks.locked(ledger, cluster.name):
             if own is None or own.effect is not Effect.RELEASE:
                 return Due(repair, Effect.RELEASE)
-            _released(ledger, repair, own)
+            _released(ledger, cluster, repair, own)
         transitions.reconsider(ledger, cluster, repair)
         if repair.state.is_under_way and frozen:
-            transitions.hold(ledger, cluster, repair, frozen, frozen.rail in rails.OPEN_ENDED)
+            transitions.hold(ledger, cluster, repair, frozen)
         elif repair.state is State.CORDONING and hook_drains.may_be_ours(sight.state, ledger.now):
             # Taken for someone else's, it would stay on the node after the repair.
             if repair.waiting_for != WHOSE_DRAIN:
@@ -99,16 +99,20 @@ def _steps(
         else:
             if msgspec.json.encode(repair) != stored:
                 ledger.save(repair)
-            transitions.hold(ledger, cluster, repair, move, move.rail in rails.OPEN_ENDED)
+            transitions.hold(ledger, cluster, repair, move)
             return None
         return Due(repair, move.effect) if move.effect else None
     return None
 
 
-def _released(ledger: Ledger, repair: Repair, outcome: Outcome) -> None:
+def _released(ledger: Ledger, cluster: Cluster, repair: Repair, outcome: Outcome) -> None:
     if outcome.result == "ok":
         repair.cordon, repair.release_due, repair.waiting_for = Cordon.NONE, False, None
         ledger.record(repair, "released", transitions.ACTUATOR, "its cordon is lifted")
+    elif ledger.now - repair.since > cluster.config.policy.step_timeout:
+        repair.release_due = False
+        note = f"it was dismissed, but its cordon could not be lifted: {outcome.message}"
+        transitions.enter(ledger, cluster, repair, State.FAILED, note)
     elif repair.waiting_for != (reason := f"the cordon to be lifted: {outcome.message}"):
         repair.waiting_for = reason
         ledger.save(repair)

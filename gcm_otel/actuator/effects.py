@@ -1,18 +1,22 @@
 """Does to a node what a stored step has decided. The only code that changes one."""
 
 import asyncio
+import logging
 
 import msgspec
 
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide.moves import Effect, Outcome, listed
+from gcm_otel.actuator.hook_drains import Case
 from gcm_otel.actuator.methods import ByCommand, ValidateByCommand, fill_command
 from gcm_otel.actuator.model import Repair
 from gcm_otel.actuator.views import repair_view
 from gcm_otel.command import Finished, ProgramMissing, run_program
 from gcm_otel.errors import ComponentError, explain
 from gcm_otel.events import Action
-from gcm_otel.schedulers.base import MARK, SchedulerRefused
+from gcm_otel.schedulers.base import MARK, NodeState, RunsHooks, SchedulerRefused
+
+log = logging.getLogger(__name__)
 
 SCHEDULER_TIMEOUT = 300.0
 CAPACITY_TIMEOUT = 60.0
@@ -31,6 +35,20 @@ async def perform(cluster: Cluster, repair: Repair, effect: Effect) -> Outcome:
         return Outcome(repair.id, effect, "failed", str(error))
     except Exception as error:
         return Outcome(repair.id, effect, "unknown", explain(error))
+
+
+async def adopt_or_lift(cluster: Cluster, case: Case, seen: NodeState | None) -> None:
+    """A hook's drain. The next look shows whether it took."""
+    scheduler = cluster.scheduler
+    try:
+        async with asyncio.timeout(SCHEDULER_TIMEOUT):
+            if case.stage == "lifting":
+                await scheduler.release(case.node)
+            elif isinstance(scheduler, RunsHooks) and seen and seen.hook_drain:
+                await scheduler.adopt(case.node, seen.hook_drain, _reason(str(case.failure)))
+    except Exception as error:
+        where = f"{cluster.name}/{case.node}"
+        log.warning("%s: %s a hook's drain failed: %s", where, case.stage, explain(error))
 
 
 async def ask_capacity(cluster: Cluster, repair: Repair) -> str | None:
@@ -60,7 +78,8 @@ async def _perform(cluster: Cluster, repair: Repair, effect: Effect) -> str:
         return ""
     async with asyncio.timeout(SCHEDULER_TIMEOUT):
         if effect is Effect.CORDON:
-            await scheduler.cordon(node, _reason(repair))
+            why = f"{repair.id} {repair.action} for {repair.lead.title[:80]}"
+            await scheduler.cordon(node, _reason(why))
         elif effect is Effect.DRAIN:
             return listed(await scheduler.drain(node))
         elif effect is Effect.RELEASE:
@@ -70,10 +89,10 @@ async def _perform(cluster: Cluster, repair: Repair, effect: Effect) -> str:
     return ""  # To remove a node, the scheduler need only keep it cordoned.
 
 
-def _reason(repair: Repair) -> str:
-    # A detector's text stays out of the scheduler's records, whose formats it could break.
-    check = "".join(c for c in repair.lead.title if c.isascii() and (c.isalnum() or c in " _-()"))
-    return f"{MARK} {repair.id} {repair.action} for {check[:80]}"
+def _reason(text: str) -> str:
+    # It has a detector's or a node's words. A colon, bracket or quote could pass for Slurm's own.
+    kept = (c for c in text if c.isascii() and (c.isalnum() or c in " _-().,;"))
+    return f"{MARK} {''.join(kept)[:200]}"
 
 
 async def _run(

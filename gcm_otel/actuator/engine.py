@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from gcm_otel.actuator import driver, effects, hook_drains, planner
 from gcm_otel.actuator.cluster import Cluster
@@ -14,6 +14,7 @@ from gcm_otel.actuator.driver import Due, Sight
 from gcm_otel.actuator.errors import Unavailable
 from gcm_otel.actuator.leadership import NotLeading
 from gcm_otel.actuator.model import Repair
+from gcm_otel.actuator.policy import DAY
 from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.errors import explain
@@ -27,12 +28,18 @@ MIN_PASS_SECONDS = 0.25
 MAX_EFFECTS_PER_TURN = 8
 
 
+class _Answer(NamedTuple):
+    at: float = 0.0
+    objection: str | None = None
+
+
 class Engine:
     def __init__(self, site: Site) -> None:
         self._site, self._database = site, site.database
         self._tasks: dict[tuple[str, str], asyncio.Task[None]] = {}
         """One at a time for each node, so that its effects keep their order."""
-        self._capacity: dict[str, tuple[float, str | None]] = {}
+        self._capacity: dict[str, _Answer] = {}
+        """The capacity command's last answer about each repair."""
 
     async def run(self) -> None:
         """Drive every cluster until cancelled. A slow scheduler holds up no other."""
@@ -56,22 +63,22 @@ class Engine:
         )
         poll = cluster.config.poll_interval
         await cluster.refresh(poll if waiting or cluster.outage else max(poll, IDLE_SURVEY_SECONDS))
-        self._capacity = {
-            repair_id: answer
-            for repair_id, answer in self._capacity.items()
-            if now - answer[0] < CAPACITY_ANSWER_SECONDS
+        self._capacity = {key: said for key, said in self._capacity.items() if now - said.at < DAY}
+        answers = {
+            repair_id: said.objection
+            for repair_id, said in self._capacity.items()
+            if now - said.at < CAPACITY_ANSWER_SECONDS
         }
-        answers = {repair_id: objection for repair_id, (_, objection) in self._capacity.items()}
 
         def plan(ledger: Ledger) -> planner.Plan:
             self._site.leadership.require(ledger)
             return planner.plan(ledger, cluster, answers)
 
-        nodes, ask = await self._database.write(plan)
+        nodes, to_ask = await self._database.write(plan)
         for node in sorted(nodes):
             self._spawn((cluster.name, node), self._turn(cluster, node))
-        if ask is not None:
-            self._spawn((cluster.name, ""), self._ask_capacity(cluster, ask))
+        if to_ask:
+            self._spawn((cluster.name, ""), self._ask_capacity(cluster, to_ask))
 
     async def settle(self, timeout: float | None = None) -> None:
         """Wait for the steps that are running."""
@@ -134,7 +141,7 @@ class Engine:
 
         sight = await self._look(cluster, node)
         if case := await self._database.write(advance):
-            await hook_drains.perform(cluster, case, sight.state)
+            await effects.adopt_or_lift(cluster, case, sight.state)
             sight = await self._look(cluster, node)
             await self._database.write(advance)
         return sight
@@ -161,6 +168,8 @@ class Engine:
             except Unavailable:
                 await asyncio.sleep(1)
 
-    async def _ask_capacity(self, cluster: Cluster, repair: Repair) -> None:
+    async def _ask_capacity(self, cluster: Cluster, repairs: list[Repair]) -> None:
+        """About each in turn, or the first few that it objects to would starve the rest."""
+        repair = min(repairs, key=lambda repair: self._capacity.get(repair.id, _Answer()).at)
         objection = await effects.ask_capacity(cluster, repair)
-        self._capacity[repair.id] = (self._database.clock(), objection)
+        self._capacity[repair.id] = _Answer(self._database.clock(), objection)

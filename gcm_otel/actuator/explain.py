@@ -1,5 +1,7 @@
 """A repair in plain words: why it exists, what it will do, and what it waits for."""
 
+from itertools import takewhile
+
 import msgspec
 
 from gcm_otel.actuator.config import ClusterConfig
@@ -96,11 +98,14 @@ def _status(repair: Repair) -> str:
         )
     if repair.state.is_open:
         return _sentence(f"It is {repair.state}, and waits for {repair.waiting_for or 'its turn'}")
-    # Notes can follow the one that ended it.
-    note = next((step.note for step in repair.history if step.state is repair.state), "")
+    # Notes can follow the one that ended it, and it can have ended in the same way before.
+    ending = list(takewhile(lambda step: step.state is repair.state, reversed(repair.history)))
+    note = ending[-1].note if ending else ""
     verb = "failed" if repair.state is State.FAILED else f"is {repair.state}"
     text = _sentence(f"It {verb}: {note}")
-    if repair.cordon is Cordon.OURS and not repair.release_due:
+    if repair.release_due:
+        text += " " + _sentence(f"It waits for {repair.waiting_for or 'the cordon to be lifted'}")
+    elif repair.cordon is Cordon.OURS:
         text += " The node stays cordoned until a person dismisses this, or another repair ends."
     return text
 

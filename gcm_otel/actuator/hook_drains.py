@@ -3,8 +3,6 @@
 As for a repair, each change to a node is stored as an intent first, and can be repeated.
 """
 
-import asyncio
-import logging
 from collections.abc import Sequence
 from typing import Literal
 from weakref import WeakKeyDictionary
@@ -13,20 +11,16 @@ import msgspec
 
 from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.decide import rails
-from gcm_otel.actuator.effects import SCHEDULER_TIMEOUT
 from gcm_otel.actuator.model import Repair, State
 from gcm_otel.actuator.policy import Mode
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.actuator.store.items import Shelf
 from gcm_otel.actuator.transitions import ACTUATOR
 from gcm_otel.checks.hook_note import HookAdvice, HookNote
-from gcm_otel.errors import explain
 from gcm_otel.events import Action, Health, Heartbeat
-from gcm_otel.schedulers.base import MARK, Cordon, HookDrain, NodeState, RunsHooks
+from gcm_otel.schedulers.base import Cordon, HookDrain, NodeState
 from gcm_otel.signals import SECOND
 from gcm_otel.text import printable
-
-log = logging.getLogger(__name__)
 
 EARLY, LATE = 15.0, 60.0
 """How long before and after a failure its drain may be dated. A heartbeat takes time to arrive,
@@ -188,7 +182,7 @@ def may_be_ours(seen: NodeState | None, now: float) -> bool:
 
 
 def advance(ledger: Ledger, cluster: Cluster, node: str, seen: NodeState | None) -> Case | None:
-    """Store what follows from a fresh look. Returns the case if it has something to `perform`."""
+    """Store what follows from a fresh look. Returns the case if an effect is due."""
     case = ledger.get(CASES, cluster.name, node)
     if case is None or cluster.config.policy.mode is Mode.SHADOW:
         return None
@@ -220,26 +214,6 @@ def advance(ledger: Ledger, cluster: Cluster, node: str, seen: NodeState | None)
     lift = free and _is_well(ledger, cluster, case)
     _enter(ledger, cluster, case, "lifting" if lift else "held")
     return case if lift else None
-
-
-async def perform(cluster: Cluster, case: Case, seen: NodeState | None) -> None:
-    """The next look shows whether it took."""
-    scheduler = cluster.scheduler
-    try:
-        async with asyncio.timeout(SCHEDULER_TIMEOUT):
-            if case.stage == "lifting":
-                await scheduler.release(case.node)
-            elif isinstance(scheduler, RunsHooks) and seen and seen.hook_drain:
-                await scheduler.adopt(case.node, seen.hook_drain, _reason(case))
-    except Exception as error:
-        where = f"{cluster.name}/{case.node}"
-        log.warning("%s: %s a hook's drain failed: %s", where, case.stage, explain(error))
-
-
-def _reason(case: Case) -> str:
-    # A colon, a bracket or a quote could pass for Slurm's own notation.
-    kept = (c for c in str(case.failure) if c.isascii() and (c.isalnum() or c in " _-().,;"))
-    return f"{MARK} {''.join(kept)[:200]}"
 
 
 def _heir(ledger: Ledger, cluster: Cluster, case: Case) -> Repair | None:

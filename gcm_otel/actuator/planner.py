@@ -21,8 +21,8 @@ MAX_SURVEY_AGE = 60.0
 class Plan(NamedTuple):
     nodes: set[str]
     """The nodes that have a step to take."""
-    ask: Repair | None
-    """The next repair to ask the capacity command about."""
+    to_ask: list[Repair]
+    """The repairs that lack only an answer of the capacity command."""
 
 
 def plan(ledger: Ledger, cluster: Cluster, capacity: Mapping[str, str | None]) -> Plan:
@@ -34,7 +34,7 @@ def plan(ledger: Ledger, cluster: Cluster, capacity: Mapping[str, str | None]) -
         if repair.id not in on_loan:
             _notice_release(ledger, cluster, repair)
     gate = _Gate(ledger, cluster, repairs)
-    ask = None
+    to_ask = []
     for repair in repairs:
         if repair.state is State.RECOMMENDED and cluster.config.policy.mode is Mode.SHADOW:
             _rehearse(ledger, cluster, repair, gate)
@@ -43,17 +43,18 @@ def plan(ledger: Ledger, cluster: Cluster, capacity: Mapping[str, str | None]) -
         hold = SHADOW if cluster.config.policy.mode is Mode.SHADOW else gate.hold(repair)
         if hold is None and cluster.config.capacity_command:
             if repair.id not in capacity:
-                ask = ask or repair
+                to_ask.append(repair)
                 hold = repair.hold if repair.hold and repair.hold.rail == "capacity" else ASKING
             elif objection := capacity[repair.id]:
                 hold = Hold("capacity", objection)
         if hold:
-            transitions.hold(ledger, cluster, repair, hold, hold.rail in rails.OPEN_ENDED)
+            transitions.hold(ledger, cluster, repair, hold)
         else:
             gate.load.admit(repair)
             _start(ledger, cluster, repair, repairs)
     nodes = {r.node for r in repairs if r.state.is_under_way or r.release_due}
-    return Plan(nodes | (hook_drains.plan(ledger, cluster, repairs) - gate.bisected.keys()), ask)
+    nodes |= hook_drains.plan(ledger, cluster, repairs) - gate.bisected.keys()
+    return Plan(nodes, to_ask)
 
 
 class _Gate:

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 
 from gcm_otel.actuator.cluster import Cluster
-from gcm_otel.actuator.decide import consent, ladder
+from gcm_otel.actuator.decide import consent, ladder, rails
 from gcm_otel.actuator.model import Fault, Hold, Machine, Repair, Run, State
 from gcm_otel.actuator.policy import Mode
 from gcm_otel.actuator.store import Ledger
@@ -104,8 +104,8 @@ def reopen(
     reconsider(ledger, cluster, repair)
 
 
-def hold(ledger: Ledger, cluster: Cluster, repair: Repair, by: Hold, open_ended: bool) -> None:
-    timeout = cluster.config.policy.hold_timeout
+def hold(ledger: Ledger, cluster: Cluster, repair: Repair, by: Hold) -> None:
+    timeout, open_ended = cluster.config.policy.hold_timeout, by.rail in rails.OPEN_ENDED
     was, repair.hold, repair.waiting_for = repair.hold, by, by.reason
     if open_ended or repair.held_since is None:
         repair.held_since = None if open_ended else ledger.now

@@ -160,7 +160,9 @@ class _Simulation:
                 yield self._world.nodes[repair.node].jobs_end
                 yield (repair.started_at or repair.since) + policy.wait_for_idle.max
             elif repair.state is State.VALIDATING:
+                yield self._world.nodes[repair.node].jobs_end
                 yield repair.since + validation.timeout + _JUST_AFTER
+                yield repair.since + policy.wait_for_idle.max + _JUST_AFTER
                 agent = ledger.node(cluster.name, repair.node)
                 if isinstance(validation, ValidateByAgent) and agent and agent.healthy_since:
                     yield agent.healthy_since + validation.settle + _JUST_AFTER

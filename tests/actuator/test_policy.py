@@ -262,6 +262,15 @@ def test_a_capacity_command_can_hold_a_repair(simulate, tmp_path):
     assert sim.state() == "acting"
 
 
+def test_repairs_that_the_capacity_command_objects_to_starve_no_other(simulate):
+    only_n4 = ["test", "{node}", "=", "n4"]
+    sim = simulate(AUTOMATIC, capacity_command=only_n4)
+    for node in ("n1", "n2", "n3", "n4"):
+        sim.detect(node, xid=119)
+    sim.tick(20, times=5)
+    assert [repair.state for repair in sim.repairs()] == [*["approved"] * 3, "acting"]
+
+
 @pytest.mark.parametrize("kind", ["silence", "maintenance"])
 def test_a_silence_holds_its_nodes_spares_the_breaker_and_expires(simulate, kind):
     sim = simulate(AUTOMATIC | {"breaker": {"nodes": 2}})

@@ -3,10 +3,16 @@
 import pytest
 
 from gcm_otel.actuator.errors import Conflict
+from gcm_otel.actuator.explain import explain
 from gcm_otel.actuator.reports import Report, take_reports
 from gcm_otel.errors import ComponentError
 from gcm_otel.events import Health, Heartbeat
 from tests.actuator.test_lifecycle import AUTOMATIC, HOUR
+
+
+def refuse_release(when, verb, node):
+    if verb == "release":
+        raise ComponentError("busy")
 
 
 def late_heartbeat(sim, boot, age):
@@ -114,12 +120,8 @@ def test_a_late_heartbeat_from_a_missed_boot_does_not_end_the_present_one(simula
 
 
 def test_a_node_that_sickens_before_its_cordon_is_lifted_stays_out(simulate):
-    def refuse(when, verb, node):
-        if verb == "release":
-            raise ComponentError("busy")
-
     sim = simulate(AUTOMATIC)
-    sim.scheduler.around = refuse
+    sim.scheduler.around = refuse_release
     sim.fault()
     sim.carry_out()
     assert sim.state() == "rejoining"
@@ -149,3 +151,81 @@ def test_a_person_is_warned_that_the_node_they_are_to_repair_is_back_in_service(
     sim.nodes["n1"].reason = None
     sim.tick()
     assert "back in service" in sim.repair().waiting_for
+
+
+@pytest.mark.parametrize(("reported", "state"), [(True, "done"), (False, "failed")])
+def test_a_new_boot_does_not_prove_a_reprovision(simulate, reported, state):
+    sim = simulate()
+    sim.fault(action="reprovision")
+    sim.approve()
+    sim.tick()
+    claim = sim.claim(lease=60)
+    sim.boot()
+    sim.tick(61)
+    assert (sim.state(), "report whether" in sim.repair().waiting_for) == ("acting", True)
+    if reported:
+        sim.result(claim=claim)
+    sim.now += HOUR
+    sim.heartbeat()
+    sim.tick()
+    assert sim.state() == state
+
+
+def test_a_machine_that_is_first_named_after_the_action_does_not_prove_a_migration(simulate):
+    sim = simulate()
+    sim.detect(action="migrate")
+    sim.approve()
+    sim.tick()
+    sim.claim(lease=60)
+    sim.boot()
+    sim.tick(61)
+    assert (sim.state(), "unknown whether" in sim.note()) == ("failed", True)
+
+
+def test_a_cordon_that_outlasts_a_dismissal_goes_back_to_a_person(simulate):
+    sim = simulate(AUTOMATIC)
+    sim.fault()
+    sim.carry_out(health="degraded")
+    sim.tick(HOUR)
+    sim.scheduler.around = refuse_release
+    sim.dismiss()
+    sim.tick()
+    assert "cordon to be lifted: busy" in explain(sim.repair(), sim.cluster.config).status
+    sim.tick(HOUR)
+    assert (sim.state(), sim.nodes["n1"].cordon) == ("failed", "ours")
+    assert "could not be lifted: busy" in explain(sim.repair(), sim.cluster.config).status
+    sim.scheduler.around = lambda *_: None
+    sim.dismiss()
+    sim.tick()
+    assert (sim.state(), sim.nodes["n1"].cordon) == ("dismissed", "none")
+
+
+@pytest.mark.parametrize(("answers", "state"), [(True, "done"), (False, "failed")])
+def test_a_repair_is_not_done_while_the_scheduler_cannot_reach_the_node(simulate, answers, state):
+    def lose_touch(when, verb, node):
+        sim.nodes[node].responsive = verb != "release"
+
+    sim = simulate(AUTOMATIC)
+    sim.scheduler.around = lose_touch
+    sim.fault()
+    sim.carry_out()
+    assert (sim.state(), sim.repair().cordon) == ("rejoining", "none")
+    sim.scheduler.around, sim.nodes["n1"].responsive = lambda *_: None, answers
+    sim.tick(HOUR)
+    assert sim.state() == state
+
+
+@pytest.mark.parametrize(("ends", "state"), [(True, "dismissed"), (False, "failed")])
+def test_the_validation_command_does_not_run_beside_a_job(simulate, tmp_path, ends, state):
+    ran = tmp_path / "ran"
+    sim = simulate(AUTOMATIC, validate={"type": "command", "command": ["touch", ran]})
+    sim.nodes["n1"].jobs.append("job 7")
+    request = sim.fault()
+    sim.tick()
+    sim.alert(request, "resolved", resolution="cleared")
+    sim.tick(HOUR)
+    assert (sim.state(), ran.exists()) == ("validating", False)
+    if ends:
+        sim.nodes["n1"].jobs.clear()
+    sim.tick(2 * HOUR)
+    assert (sim.state(), ran.exists()) == (state, ends)

@@ -6,7 +6,7 @@ A step may note what it has learnt on the repair. Its state changes only by the 
 import math
 from collections.abc import Callable
 
-from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Move, Wait, fail, listed
+from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Move, Wait, fail, listed, step_overdue
 from gcm_otel.actuator.decide.recovery import acted, rejoining, validating
 from gcm_otel.actuator.methods import ByPerson, BySubscriber
 from gcm_otel.actuator.model import Attempt, NodeRecord, Repair, State
@@ -39,10 +39,6 @@ def _lost(repair: Repair, seen: NodeState) -> Go | None:
     return None
 
 
-def _overdue(repair: Repair, facts: Facts) -> bool:
-    return facts.now - repair.since > facts.cluster.policy.step_timeout
-
-
 def _cordoning(repair: Repair, facts: Facts, seen: NodeState) -> Move:
     if seen.cordon is not Cordon.NONE:
         repair.cordon = seen.cordon
@@ -52,7 +48,7 @@ def _cordoning(repair: Repair, facts: Facts, seen: NodeState) -> Move:
     if facts.stop:
         return facts.stop
     tried = facts.outcome_of(Effect.CORDON)
-    if tried and _overdue(repair, facts):
+    if tried and step_overdue(repair, facts):
         return fail(f"the node could not be cordoned: {tried.message or 'it had no effect'}")
     repair.cordon = Cordon.OURS
     if tried:
@@ -80,13 +76,13 @@ def _draining(repair: Repair, facts: Facts, seen: NodeState) -> Move:
         return Go(State.WAITING, f"{listed(seen.jobs)} must not be interrupted")
     timeout = facts.cluster.policy.step_timeout
     if doubt := _doubt(repair, facts, seen):
-        return fail(f"waited {timeout} for {doubt}") if _overdue(repair, facts) else Wait(doubt)
+        return fail(f"waited {timeout} for {doubt}") if step_overdue(repair, facts) else Wait(doubt)
     if seen.occupants:
         tried = facts.outcome_of(Effect.DRAIN)
         if tried is None:
             return Wait(repair.waiting_for or "the node to empty", Effect.DRAIN)
         blockers = tried.message or f"{listed(seen.occupants)} has yet to leave"
-        if _overdue(repair, facts):
+        if step_overdue(repair, facts):
             return fail(f"the node was not empty after {timeout}; nothing was forced: {blockers}")
         return Wait(f"the node to empty: {blockers}")
     return _begin(repair, facts, seen)

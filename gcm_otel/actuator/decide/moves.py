@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Literal
 
 from gcm_otel.actuator.config import ClusterConfig
-from gcm_otel.actuator.model import Hold, NodeRecord, State
+from gcm_otel.actuator.model import Hold, NodeRecord, Repair, State
 from gcm_otel.schedulers.base import NodeState
 
 
@@ -69,6 +69,10 @@ Move = Go | Wait | Hold
 
 def fail(note: str) -> Go:
     return Go(State.FAILED, note)
+
+
+def step_overdue(repair: Repair, facts: Facts) -> bool:
+    return facts.now - repair.since > facts.cluster.policy.step_timeout
 
 
 def listed(names: tuple[str, ...] | list[str], most: int = 5) -> str:

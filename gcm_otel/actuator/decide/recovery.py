@@ -2,7 +2,7 @@
 
 import math
 
-from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Move, Wait, fail, listed
+from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Move, Wait, fail, listed, step_overdue
 from gcm_otel.actuator.methods import ValidateByAgent
 from gcm_otel.actuator.model import Attempt, NodeRecord, Repair, State
 from gcm_otel.events import Action, Health
@@ -42,13 +42,16 @@ def _unknown(repair: Repair, attempt: Attempt, facts: Facts, rebooted: bool, ove
     """Whoever ran the action has died, or timed out, before it could tell."""
     action = repair.action
     cause = attempt.message or f"{attempt.executor or 'the actuator'} stopped before it could tell"
-    moved = attempt.new_machine not in (None, attempt.machine)
-    if moved if action is Action.MIGRATE else rebooted and action is not Action.REMOVE:
+    # The node's name stands in for a machine that no agent had named.
+    moved = attempt.machine != repair.node and attempt.new_machine not in (None, attempt.machine)
+    if (action is Action.REBOOT and rebooted) or (action is Action.MIGRATE and moved):
         attempt.result = "ok"
         return Go(State.VALIDATING, f"{cause}, but the node's new boot shows that the {action} ran")
     can_tell = action is not Action.REMOVE and facts.cluster.method(action).new_boot
     if can_tell and not overdue and (attempt.boot_id or attempt.method == "scheduler"):
-        return Wait(f"a new boot, to show whether the {action} ran: {cause}")
+        # A reprovision that broke off may have booted the old system, or half of the new one.
+        sign = "someone to report" if action is Action.REPROVISION else "a new boot, to show"
+        return Wait(f"{sign} whether the {action} ran: {cause}")
     return fail(f"it is unknown whether the {action} ran, and it is not tried again: {cause}")
 
 
@@ -81,7 +84,7 @@ def validating(repair: Repair, facts: Facts) -> Move:
     if repair.later:
         return _relapse(repair)
     validation, seen = facts.cluster.validate, facts.seen
-    lacking = facts.objection
+    lacking, timeout = facts.objection, validation.timeout
     if seen is None or not seen.responsive or seen.rebooting:
         lacking = "the scheduler to see the node up"
     elif isinstance(validation, ValidateByAgent):
@@ -93,6 +96,9 @@ def validating(repair: Repair, facts: Facts) -> Move:
         lacking = lacking or _agent_doubt(repair, validation, facts)
         if lacking is None:
             return Go(State.REJOINING, "the agent has since reported the node healthy")
+    elif seen.jobs:  # Its faults were withdrawn before the drain, or someone has put it back.
+        lacking = f"the end of {listed(seen.jobs)}, which the validation command could disturb"
+        timeout = max(timeout, facts.cluster.policy.wait_for_idle.max)
     elif lacking is None:
         checked = facts.outcome_of(Effect.CHECK)
         if checked is None:
@@ -102,8 +108,8 @@ def validating(repair: Repair, facts: Facts) -> Move:
         if checked.result == "failed":
             return fail(f"the node failed validation: {checked.message}")
         lacking = f"the validation command to tell: {checked.message}"
-    if facts.now - repair.since > validation.timeout:
-        return fail(f"the node failed validation: waited {validation.timeout} for {lacking}")
+    if facts.now - repair.since > timeout:
+        return fail(f"the node failed validation: waited {timeout} for {lacking}")
     return Wait(lacking)
 
 
@@ -139,9 +145,15 @@ def rejoining(repair: Repair, facts: Facts) -> Move:
     if seen is Cordon.FOREIGN:
         repair.cordon = seen
     if released and released.result == "ok":
+        if seen is not Cordon.FOREIGN:
+            repair.cordon = Cordon.NONE
+        # Slurm has a resumed node register again, and only then finds out if it has gone quiet.
+        if facts.seen and not facts.seen.responsive:
+            if step_overdue(repair, facts):
+                return fail("the node passed validation, but the scheduler cannot reach it")
+            return Wait("the scheduler to hear from the node")
         if seen is Cordon.FOREIGN:
             return Go(end, "the node is well, and stays under the cordon that someone else made")
-        repair.cordon = Cordon.NONE
         return Go(end, "the node is back in service")
     if repair.later:
         return _relapse(repair)
@@ -150,7 +162,7 @@ def rejoining(repair: Repair, facts: Facts) -> Move:
         return Go(State.VALIDATING, "the agent no longer says healthy, so the cordon stays")
     if released is None:
         return Wait(repair.waiting_for or "the cordon to be lifted", Effect.RELEASE)
-    if facts.now - repair.since > facts.cluster.policy.step_timeout:
+    if step_overdue(repair, facts):
         return fail(f"the node is well, but its cordon could not be lifted: {released.message}")
     return Wait(f"the cordon to be lifted: {released.message}")
 
