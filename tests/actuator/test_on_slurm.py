@@ -18,7 +18,10 @@ from tests.test_end_to_end import agent_config, boot, log_xid
 # ruff: noqa: F811
 
 OURS = "gcm-otel: r-1 reboot for GpuXid (Xid 119)"
-PASSES = {"type": "command", "command": ["true"]}
+UPTIME = BOOT_JITTER + 1
+"""Slurm has a resumed node register again. If its wavering boot time then falls after the resume,
+it is set DOWN as "unexpectedly rebooted". No real node is up so soon, but `slurmd -b` is."""
+PASSES = {"type": "command", "command": ["sleep", str(UPTIME)]}
 
 
 class Adapter:
@@ -43,14 +46,14 @@ def start_job(slurm, node, *options, script="sleep 300"):
 
 
 def come_back(slurm, node):
-    wait_for(lambda: slurm.reboots()[node])
+    wait_for(lambda: slurm.reboots()[node], 90)
     slurm.finish_reboot(node)
 
 
 def config(folder, slurm, max_wait="1h", **cluster):
     policy = {"mode": "automatic", "auto_approve": [{"action": "reboot"}]}
     defaults = {
-        "scheduler": {"type": "slurm", "bin_dir": slurm.bin, "timeout": "2s"},
+        "scheduler": {"type": "slurm", "bin_dir": slurm.bin},
         "actions": {"reboot": {"type": "scheduler"}},
         "validate": PASSES,
         "policy": {**policy, "wait_for_idle": {"max": max_wait}},
@@ -62,7 +65,7 @@ def config(folder, slurm, max_wait="1h", **cluster):
 def reaches(api, state, **fields):
     wanted = {"state": state, **fields}.items()
     try:
-        return wait_for(lambda: [r for r in api.repairs() if wanted <= r.items()])[0]
+        return wait_for(lambda: [r for r in api.repairs() if wanted <= r.items()], 90)[0]
     except AssertionError:
         pytest.fail(f"no repair became {dict(wanted)}: {api.repairs()}")
 
@@ -146,12 +149,13 @@ def test_suspended_completing_interactive_and_hidden_jobs_are_not_idle(slurm, tm
     slurm.run("scontrol", "suspend", job)
     assert adapter.inspect("n1").jobs == (job,)
 
-    job = start_job(slurm, "n2", script="trap '' TERM; sleep 300")
+    job = start_job(slurm, "n2")
     (tmp_path / "scontrol").symlink_to(slurm.bin / "scontrol")
     (tmp_path / "squeue").symlink_to("/bin/true")  # What PrivateData=jobs leaves of it.
     assert Adapter(slurm, bin_dir=tmp_path).inspect("n2").jobs == (UNLISTED,)
-    slurm.run("scancel", job)
-    assert (adapter.inspect("n2").jobs, slurm.job_state(job)) == ((job,), "COMPLETING")
+    with slurm.frozen("n2"):  # The job cannot finish completing.
+        slurm.run("scancel", job)
+        assert (adapter.inspect("n2").jobs, slurm.job_state(job)) == ((job,), "COMPLETING")
 
     with process([slurm.bin / "srun", "-w", "n3", "sleep", "300"], tmp_path / "srun.log"):
         [job] = wait_for(lambda: adapter.inspect("n3").jobs)
@@ -191,6 +195,7 @@ def test_an_xid_leads_to_a_rebooted_node_that_runs_a_job(slurm, tmp_path, node, 
         if new_boot_id:
             reaches(api, "validating")
             assert slurm.node_state(node) == "idle+drain"
+            time.sleep(UPTIME)
             boot(tmp_path, "boot-2")
             (tmp_path / "kern.log").write_text("")
             running.enter_context(process(agent, tmp_path / "agent.log"))
@@ -210,8 +215,7 @@ def test_a_job_is_requeued_after_the_wait_and_a_killed_actuator_reboots_once(slu
     come_back(slurm, "n7")
     with actuator_process(tmp_path, document) as api:
         assert reaches(api, "done")["jobs"] == [job]
-    wait_for(lambda: slurm.node_state("n7") == "idle")
-    assert slurm.reboots() == {"n7": 1}
+    assert (slurm.node_state("n7"), slurm.reboots()) == ("idle", {"n7": 1})
 
 
 def test_an_admins_drain_survives_and_an_admins_resume_stops_the_repair(slurm, tmp_path):
@@ -246,25 +250,24 @@ def test_a_reboot_by_command_that_surprises_slurm_still_ends_in_service(slurm, t
         time.sleep(2)  # Slurm notices a boot that is later than the node's last answer.
         slurm.start("n8", "-b")
         wait_for(lambda: slurm.node_state("n8") == "down+drain")
+        time.sleep(UPTIME)
         (tmp_path / "well").touch()
         reaches(api, "done")
-    # Slurm marks a node that it has resumed as not responding until its next ping.
-    wait_for(lambda: slurm.node_state("n8") in ("idle", "idle+not_responding"))
-    assert slurm.reboots() == {}
+    assert (slurm.node_state("n8"), slurm.reboots()) == ("idle", {})
 
 
 def test_an_outage_is_not_idle_and_a_daemons_restart_is_not_a_boot(slurm, tmp_path):
-    adapter, job = Adapter(slurm, timeout=1), start_job(slurm, "n1")
+    adapter, job = Adapter(slurm), start_job(slurm, "n1")
     with actuator_process(tmp_path, config(tmp_path, slurm)) as api:
         api.request("n1")
         reaches(api, "waiting", jobs=[job])
         slurm.stop("n4")
         slurm.start("n4")
-        before = adapter.inspect("n4").boot
+        before = wait_for(lambda: adapter.inspect("n4").boot)
         slurm.stop("slurmctld")
         try:
             with pytest.raises(ComponentError):
-                adapter.inspect("n1")
+                Adapter(slurm, timeout=1).inspect("n1")
             reaches(api, "waiting", held_by="scheduler")
         finally:
             slurm.start("slurmctld")

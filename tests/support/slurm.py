@@ -9,6 +9,7 @@ import functools
 import os
 import shlex
 import shutil
+import signal
 import stat
 import subprocess
 import tempfile
@@ -141,10 +142,18 @@ class Cluster:
         self._spawn(name, *own.get(name, ["slurmd", "-N", name]), "-D", *options)
 
     def stop(self, name):
-        daemon = self._daemons.pop(name)
-        pid = (self.folder / f"run/{name}.own").read_text().strip()
-        self.run(*self._enter, "sh", "-c", f"kill {pid}", check=False)
-        daemon.wait(30)
+        self._signal(name, "TERM")
+        self._daemons.pop(name).wait(60)
+
+    @contextlib.contextmanager
+    def frozen(self, name):
+        """The daemon answers nothing for the length of the block."""
+        self._signal(name, "STOP")
+        try:
+            yield
+        finally:
+            self._signal(name, "CONT")
+            self._daemons[name].send_signal(signal.SIGCONT)  # nsenter stops with its child.
 
     def reset(self):
         """Cancel all jobs, reboots and reservations, and make every node idle."""
@@ -175,7 +184,12 @@ class Cluster:
         text = self.run("sinfo", "-N", "-h", "-O", "NodeList: ,StateComplete:", check=False)
         return dict(line.lower().split() for line in text.splitlines())
 
+    def _signal(self, name, which):
+        pid = wait_for((self.folder / f"run/{name}.own").read_text).strip()
+        self.run(*self._enter, "sh", "-c", f"kill -{which} {pid}", check=False)
+
     def _spawn(self, name, *command):
+        (self.folder / f"run/{name}.own").write_text("")  # Or a stop could find the last one's.
         note_pid = ["sh", "-c", f'echo $$ > run/{name}.own; exec "$@"', "sh"]
         with (self.folder / f"log/{name}.log").open("ab") as log:
             self._daemons[name] = subprocess.Popen(
