@@ -8,6 +8,7 @@ the repair as JSON on its input. After a migration it may print `hardware_id=ID`
 """
 
 import argparse
+import functools
 import http.client
 import json
 import logging
@@ -15,6 +16,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import urllib.error
@@ -38,6 +40,19 @@ class Refused(Exception):
 
 
 UNREACHABLE = (OSError, http.client.HTTPException)
+
+
+def run_apart(command: list[str], env: dict, given: str) -> tuple[int, str, str]:
+    """Our end must not leave a node half rebuilt. So the command has a session of its own, which
+    Ctrl-C does not reach, and writes to files, since a pipe would break."""
+    scratch = functools.partial(tempfile.TemporaryFile, "w+", errors="replace")
+    with scratch() as out, scratch() as err:
+        ran = subprocess.run(
+            command, input=given, text=True, env=env, stdout=out, stderr=err, start_new_session=True
+        )
+        out.seek(0)
+        err.seek(0)
+        return ran.returncode, out.read(), err.read()
 
 
 class Subscriber:
@@ -139,21 +154,15 @@ class Subscriber:
         done = threading.Event()
         threading.Thread(target=self.renew, args=[path, claim, done], daemon=True).start()
         try:
-            ran = subprocess.run(
-                self.options.command,
-                input=json.dumps(repair),
-                env=os.environ | {f"GCM_{name}": repair[key] for name, key in names.items()},
-                capture_output=True,
-                errors="replace",
-                start_new_session=True,  # Ctrl-C must not leave a node half rebuilt.
-            )
+            env = os.environ | {f"GCM_{name}": repair[key] for name, key in names.items()}
+            code, out, err = run_apart(self.options.command, env, json.dumps(repair))
         except OSError as error:
             return {"ok": False, "message": str(error)}
         finally:
             done.set()
-        if ran.returncode:
-            return {"ok": False, "message": f"exit {ran.returncode}: {ran.stderr.strip()[-400:]}"}
-        machine = re.search(r"^hardware_id=([!-~]{1,200})$", ran.stdout, re.MULTILINE)
+        if code:
+            return {"ok": False, "message": f"exit {code}: {err.strip()[-400:]}"}
+        machine = re.search(r"^hardware_id=([!-~]{1,200})$", out, re.MULTILINE)
         return {"ok": True, "hardware_id": machine and machine[1]}
 
     def renew(self, path: str, claim: str, done: threading.Event) -> None:

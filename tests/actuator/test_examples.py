@@ -37,10 +37,20 @@ def remediate(folder, api, action, words, *options):
 
 def test_of_two_subscribers_one_acts_and_keeps_its_lease(serve, tmp_path):
     api, runs = serve(healing(reboot=SUBSCRIBER)), tmp_path / "runs"
-    code = "import os, sys, time; print(os.environ['GCM_NODE'], file=open(sys.argv[1], 'a')); time.sleep(3)"
-    arguments = (tmp_path, api, "reboot", [sys.executable, "-c", code, runs], "--lease", "2")
+    script = f'echo "$GCM_NODE" >> {runs}; until [ -e {tmp_path}/end ]; do sleep 0.1; done'
+    arguments = (tmp_path, api, "reboot", ["sh", "-c", script], "--lease", "15")
     repair = reach(api, api.request()[1], "acting")  # On offer before either has started.
+
+    def lease():
+        with api.site.database.transaction(write=False) as ledger:
+            return ledger.repair(repair["id"]).attempt.lease_until
+
     with remediate(*arguments), remediate(*arguments):
+        try:
+            first = wait_for(lease)
+            wait_for(lambda: lease() > first)
+        finally:
+            (tmp_path / "end").touch()
         assert reach(api, repair, "done", "failed")["state"] == "done"
     assert runs.read_text() == "n001\n"
 
@@ -55,6 +65,20 @@ def test_the_subscriber_reports_failure_and_resumes_after_a_restart(tmp_path):
         with actuator_process(tmp_path, config) as api:
             assert "no power" in run_repair(api, "n002")["history"][-1]["note"]
     assert re.search(r"following events after \d", log.read_text())
+
+
+def test_a_command_outlives_its_subscriber(serve, tmp_path):
+    api = serve(healing(reboot=SUBSCRIBER))
+    script = (
+        f"cd {tmp_path}; touch began; until [ -e go ]; do sleep 0.1; done; echo on; touch ended"
+    )
+    api.request()
+    try:
+        with remediate(tmp_path, api, "reboot", ["sh", "-c", script]):
+            wait_for((tmp_path / "began").exists)
+    finally:
+        (tmp_path / "go").touch()
+    wait_for((tmp_path / "ended").exists)
 
 
 def test_the_subscriber_waits_out_a_pause(serve, tmp_path):
