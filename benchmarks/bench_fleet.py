@@ -2,9 +2,14 @@
 
 Each node calls every 30 s over a new connection, as an agent does. The automatic policy reboots
 the failed ones by a command, and they come back healthy two seconds later.
+
+The small fleet that it is compared with makes just as many calls and has as many failures, its
+healthy nodes calling more often. With less to do, the actuator's fixed costs would weigh more on
+each of its events, and flatter the large one.
 """
 
 import asyncio
+import itertools
 import re
 import tempfile
 import time
@@ -23,8 +28,7 @@ from tests.support.actuator import actuator_config, actuator_process
 
 SMALL, LARGE = 1_000, 10_000
 SECONDS, HEARTBEAT, FAILURE_AT, BOOT_SECONDS = 10, 30, 1, 2
-FAILING, CONCURRENT = 0.05, 0.002
-"""Shares of the fleet."""
+FAILING, CONCURRENT = 500, 20
 
 
 class Result(NamedTuple):
@@ -43,13 +47,22 @@ class Result(NamedTuple):
 class Fleet:
     def __init__(self, size: int, rebooted: Path) -> None:
         self.agents = [Agent(number) for number in range(size)]
-        self.failing = self.agents[:: round(1 / FAILING)]
+        self.failing = self.agents[:: size // FAILING]
         self.events, self.slowest = 0, 0.0
         self._rebooted = rebooted
+
+    def _callers(self) -> Iterator[Agent]:
+        """In turn. The failing nodes have the share that they have in the large fleet."""
+        failing = set(self.failing)
+        healthy = itertools.cycle(agent for agent in self.agents if agent not in failing)
+        for agent in self.failing:
+            yield agent
+            yield from itertools.islice(healthy, LARGE // FAILING - 1)
 
     async def run(self, port: int) -> None:
         turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         booting: set[str] = set()
+        callers = self._callers()
 
         async def call(agent: Agent, request: bytes, events: int = 1) -> None:
             sent = time.monotonic()
@@ -73,8 +86,8 @@ class Fleet:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(fail())
             while (elapsed := time.monotonic() - started) < end:
-                due = int(elapsed / HEARTBEAT * len(self.agents))
-                for agent in self.agents[beats:due]:
+                due = int(elapsed / HEARTBEAT * LARGE)
+                for agent in itertools.islice(callers, due - beats):
                     tasks.create_task(call(agent, agent.heartbeat()))
                 beats = due
                 if elapsed < end - BOOT_SECONDS:
@@ -116,10 +129,11 @@ def _run(folder: Path, url: str, size: int, history: bool) -> Result:
             fleet_history.add_history(ledger, size)
         last_event = ledger.last_event()
     policy = {"mode": "automatic", "auto_approve": [{"action": "reboot"}]}
+    rails = {"limits": {"concurrent": CONCURRENT}, "breaker": {"nodes": LARGE // 10}}
     cluster = {
         "scheduler": scheduler(size),
         "actions": {"reboot": {"type": "command", "command": ["touch", f"{rebooted}/{{node}}"]}},
-        "policy": policy | {"limits": {"concurrent": round(size * CONCURRENT)}},
+        "policy": policy | rails,
     }
     with actuator_process(folder, actuator_config(folder, cluster, database=url)) as api:
         time.sleep(1)  # For what it does once, at its start.
@@ -142,7 +156,7 @@ def _trial(kind: str, size: int, history: bool = False) -> Result | None:
 
 def measure() -> Iterator[Row]:
     for kind in DATABASES:
-        work = f"{LARGE:,} nodes, {LARGE * FAILING:.0f} failing at once, {kind}"
+        work = f"{LARGE:,} nodes, {FAILING} failing at once, {kind}"
         small = _trial(kind, SMALL)
         for history, label in ((False, work), (True, f"{work}, {fleet_history.ROWS:,} old rows")):
             if small and (large := _trial(kind, LARGE, history)):
@@ -152,14 +166,14 @@ def measure() -> Iterator[Row]:
 
 
 def _row(work: str, run: Result, small: Result) -> Row:
-    limit, ratio = round(LARGE * CONCURRENT), run.cost / small.cost
-    safe = run.lost == run.twice == 0 and run.under_way <= limit and run.done > 0
+    ratio = run.cost / small.cost
+    safe = run.lost == run.twice == 0 and run.under_way <= CONCURRENT and run.done > 0
     return Row(
         work,
         f"{run.cost * 1e3:.2f} ms of CPU an event, {run.cores:.2f} cores, {run.megabytes:.0f} MB; "
         f"{run.lost} lost, {run.twice} acted on twice, {run.done} repaired, at most "
-        f"{run.under_way} at once (limit {limit}); slowest reply {run.slowest:.1f} s",
-        f"{SMALL:,} nodes: {small.cost * 1e3:.2f} ms",
+        f"{run.under_way} at once (limit {CONCURRENT}); slowest reply {run.slowest:.1f} s",
+        f"{SMALL:,} nodes under the same load: {small.cost * 1e3:.2f} ms",
         f"{ratio:.2f}x",
         "at most 1.5x, one core and 300 MB; nothing lost, no limit exceeded",
         safe and ratio <= 1.5 and run.cores <= 1 and run.megabytes <= 300,
