@@ -11,11 +11,14 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from gcm_otel.actuator.leadership import LEASE_SECONDS
 from tests.support.actuator import token
+from tests.support.harness import wait_for
 
 PER_SECOND = 12
 XIDS_PER_FAULT = 0.4
+DETECTIONS_PER_FAULT = 0.4
+ACTIONS_BETWEEN_KILLS = 30
+"""A new actuator must start and wait out the old one's lease. Killed sooner, it would never act."""
 JUMPS = (-86400, -3600, -30, 30, 3600, 86400)
 
 
@@ -35,20 +38,25 @@ def _for(seconds, undo):
         undo()
 
 
+def _soon(condition, seconds):
+    with contextlib.suppress(AssertionError):
+        return wait_for(condition, seconds)
+    return False
+
+
 def _kill_agent(draw):
     """Mostly one that is at work: a busy machine could else keep it starting for ever."""
     return (draw.seconds < 0.4 or draw.node.signal_child(0)) and draw.node.kill()
 
 
 def _kill_actuator(draw):
-    """In mid-action if one comes soon, and only once it has had the time to act since the last."""
-    fleet, deadline = draw.fleet, time.monotonic() + draw.seconds
-    if time.monotonic() < fleet.spared_until:
+    """Mostly in mid-action."""
+    fleet, before = draw.fleet, draw.fleet.acted()
+    if before < fleet.acted_before_kill + ACTIONS_BETWEEN_KILLS:
         return False
-    before = len(list(fleet.actions.iterdir()))
-    while len(list(fleet.actions.iterdir())) == before and time.monotonic() < deadline:
-        time.sleep(0.02)
-    fleet.spared_until = time.monotonic() + 3 * LEASE_SECONDS
+    if draw.seconds > 0.6:
+        _soon(lambda: fleet.acted() > before, draw.seconds)
+    fleet.acted_before_kill = fleet.acted()
     return fleet.actuator.kill()
 
 
@@ -58,9 +66,22 @@ def _outage(server, draw):
     return True
 
 
+def _failing_writes(daemon, draw):
+    with _for(draw.seconds, lambda: daemon.fail_writes(False)):
+        return daemon.fail_writes(True)
+
+
 def _full_disk(daemon, draw):
-    with _for(draw.seconds, lambda: daemon.fill_disk(False)):
-        return daemon.fill_disk(True)
+    """It counts only if the process complains, since a write in place needs no room."""
+
+    def complaints():
+        return daemon.log.read_bytes().count(b"disk is full")
+
+    before = complaints()
+    if daemon is draw.fleet.actuator:  # Else it would write over its old journal.
+        draw.fleet.sqlite("PRAGMA wal_checkpoint(TRUNCATE)")
+    with _for(draw.seconds, daemon.disk.free):
+        return daemon.disk.fill() and _soon(lambda: complaints() > before, 3)
 
 
 def _clock_jump(daemon, draw):
@@ -70,12 +91,11 @@ def _clock_jump(daemon, draw):
 
 
 def _database_outage(draw):
-    if postgres := draw.fleet.postgres:
-        with _for(draw.seconds, postgres.start):
-            postgres.stop()
-    else:
-        with draw.fleet.database.connect() as other, _for(draw.seconds, other.rollback):
-            other.exec_driver_sql("BEGIN IMMEDIATE")
+    postgres = draw.fleet.postgres
+    if not postgres:
+        return draw.fleet.sqlite("BEGIN IMMEDIATE", draw.seconds).returncode == 0
+    with _for(draw.seconds, postgres.start):
+        postgres.stop()
     return True
 
 
@@ -98,7 +118,8 @@ def _reply(server, fault):
 FAULTS = {
     "agent: kill -9": (8, _kill_agent),
     "agent: kill -9 of the NVML child": (8, lambda draw: draw.node.signal_child(signal.SIGKILL)),
-    "agent: full disk": (8, lambda draw: _full_disk(draw.node, draw)),
+    "agent: full disk": (5, lambda draw: _full_disk(draw.node, draw)),
+    "agent: failing writes": (4, lambda draw: _failing_writes(draw.node, draw)),
     "agent: clock jump": (8, lambda draw: _clock_jump(draw.node, draw)),
     "agent: actuator unreachable": (4, lambda draw: _outage(draw.node.proxy, draw)),
     "agent: backend outage": (6, lambda draw: _outage(draw.node.backend, draw)),
@@ -109,11 +130,25 @@ FAULTS = {
     },
     "actuator: kill -9": (2, _kill_actuator),
     "actuator: full disk": (1, lambda draw: _full_disk(draw.fleet.actuator, draw)),
+    "actuator: failing writes": (1, lambda draw: _failing_writes(draw.fleet.actuator, draw)),
     "actuator: clock jump": (2, lambda draw: _clock_jump(draw.fleet.actuator, draw)),
     "actuator: database outage": (1, _database_outage),
     "actuator: subscriber that never reads": (2, _deaf_subscriber),
 }
 """By kind: how many cards of the deck it has, and what it does."""
+
+
+def _keeps_up(fleet):
+    """Else, on a busy machine, nearly all actions would run after the last fault."""
+    return fleet.acted() >= len(fleet.detector.faults) * 0.6 - 25
+
+
+def _possible(fleet):
+    if not fleet.actuator.disk.enter:
+        print("\nno mount namespace may be made here, so failing writes stand in for a full disk")
+        return [kind for kind in FAULTS if "full disk" not in kind]
+    # With PostgreSQL, the actuator stores nothing on its own disk.
+    return [kind for kind in FAULTS if not (fleet.postgres and kind == "actuator: full disk")]
 
 
 def inject(fleet, count, seed):
@@ -122,7 +157,8 @@ def inject(fleet, count, seed):
     The seed fixes the order, the targets and the times, but not what each process is then doing.
     """
     chance, met, busy = random.Random(seed), Counter(), defaultdict(threading.Lock)
-    deck = [kind for kind, (cards, _) in FAULTS.items() for _ in range(cards)]
+    kinds = _possible(fleet)
+    deck = [kind for kind in kinds for _ in range(FAULTS[kind][0])]
     tally = threading.Lock()
 
     def strike(kind, draw, lock):
@@ -138,7 +174,7 @@ def inject(fleet, count, seed):
         strikes = []
         for drawn, kind in enumerate(cards):
             with tally:
-                enough, unmet = met.total() >= count, [k for k in FAULTS if not met[k]]
+                enough, unmet = met.total() >= count, [k for k in kinds if not met[k]]
             if enough and not unmet:
                 break
             assert drawn < 3 * count + 200, f"too few faults meet their targets; never: {unmet}"
@@ -148,6 +184,9 @@ def inject(fleet, count, seed):
             )
             if chance.random() < XIDS_PER_FAULT:
                 draw.node.log_xid()
+            if chance.random() < DETECTIONS_PER_FAULT:
+                fleet.detector.find_fault()
+            _soon(lambda: _keeps_up(fleet), 0.5)
             time.sleep(chance.expovariate(PER_SECOND))
             lock = busy[kind, draw.node.name if kind.startswith("agent") else None]
             if lock.acquire(blocking=False):

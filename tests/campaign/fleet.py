@@ -1,24 +1,33 @@
 """Real agents and a real actuator, each restarted when it dies, as a service manager would."""
 
 import contextlib
+import json
 import os
 import resource
 import signal
 import struct
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
-import sqlalchemy
+import psycopg
 
+from tests.campaign.clients import Detector, Operator
+from tests.campaign.disk import Disk
 from tests.campaign.network import TIMEOUT, Backend, Proxy
 from tests.support.actuator import Client, actuator_config, token
 from tests.support.fake_nvml import FakeNvml
-from tests.support.harness import GCM_OTEL, listening, process, wait_for, write_yaml
+from tests.support.harness import GCM_OTEL, agent_document, listening, process, wait_for, write_yaml
 
 PLENTY = 1_000_000
-# The action keeps its own record of each run, also while the actuator's disk is full.
+# The action keeps its own record of each run, also while the actuator's writes fail.
 ACTION = 'ulimit -S -f unlimited; cat > "$(mktemp "$1/$GCM_REPAIR.XXXXXX")"; sleep 0.3'
+_SQLITE = """import json, sqlite3, sys, time
+file, query, seconds = sys.argv[1:]
+database = sqlite3.connect(file, isolation_level=None, timeout=30)
+print(json.dumps(database.execute(query).fetchall()))
+time.sleep(float(seconds))"""
 
 
 class Daemon:
@@ -26,10 +35,12 @@ class Daemon:
         self.log, self.exits = folder / "log", []
         self._clock = folder / "clock"
         self._clock.write_bytes(bytes(8))
-        self._command = [*GCM_OTEL, verb, "-c", write_yaml(folder / "config.yaml", config)]
+        self.disk = Disk(folder / "state")
+        file = write_yaml(folder / "config.yaml", config)
+        self._command = [*self.disk.enter, *GCM_OTEL, verb, "-c", file]
         self._env = {
             **(env or {}),
-            "GCM_OTEL_STATE_DIR": str(folder / "state"),
+            "GCM_OTEL_STATE_DIR": str(self.disk.folder),
             "CAMPAIGN_CLOCK": str(self._clock),
             "PYTHONPATH": str(Path(__file__).with_name("clock")),
         }
@@ -44,10 +55,11 @@ class Daemon:
     def __exit__(self, *_):
         self._stopping.set()
         self._keeper.join()
+        self.disk.__exit__()
 
     def _keep_running(self):
         while not self._stopping.is_set():
-            # Through a pipe, so that its last words are kept also while its disk is full.
+            # Through a pipe, so that its last words are kept also while its writes fail.
             with (
                 self.log.open("ab") as log,
                 subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=log) as scribe,
@@ -79,11 +91,11 @@ class Daemon:
         with self._clock.open("r+b") as file:
             file.write(struct.pack("q", offset))
 
-    def fill_disk(self, full):
-        """While it is full, every write of this process to a file fails."""
+    def fail_writes(self, failing):
+        """Every write to a file, also one in place, which a full disk would let through."""
         if self.process.poll() is not None:
             return False
-        limits = (0 if full else resource.RLIM_INFINITY, resource.RLIM_INFINITY)
+        limits = (0 if failing else resource.RLIM_INFINITY, resource.RLIM_INFINITY)
         with contextlib.suppress(ProcessLookupError):
             resource.prlimit(self.process.pid, resource.RLIMIT_FSIZE, limits)
             return True
@@ -92,26 +104,14 @@ class Daemon:
 
 class Node(Daemon):
     def __init__(self, folder, exporters):
-        (folder / "proc/sys/kernel/random").mkdir(parents=True)
-        (folder / "proc/sys/kernel/random/boot_id").write_text("boot-1")
-        (folder / "proc/uptime").write_text("86400 0")
+        folder.mkdir()
         self.name, self._kernel_log = folder.name, folder / "kern.log"
-        self._kernel_log.touch()
-        self.nvml = FakeNvml(folder, gpus=2)
         self.faults = []
         """The PCI address of each Xid that was logged."""
-        parts = {
-            "receivers": {
-                "kmsg": {"path": self._kernel_log, "poll_interval": "50ms"},
-                "nvml": {"interval": "250ms"},
-            },
-            "processors": {"xid": None, "classify": None},
-            "exporters": exporters,
-        }
-        service = {"cluster": "research", "node": self.name, "root": folder}
-        service |= {"telemetry_interval": "500ms", "flush_timeout": "2s"}
-        service["pipelines"] = {"health": {role: list(names) for role, names in parts.items()}}
-        super().__init__(folder, "run", {**parts, "service": service}, self.nvml.env)
+        nvml = {"nvml": {"interval": "250ms"}}
+        config = agent_document(folder, exporters, nvml, node=self.name, telemetry_interval="500ms")
+        self.nvml = FakeNvml(folder, gpus=2)
+        super().__init__(folder, "run", config, self.nvml.env)
 
     def log_xid(self):
         """Each is on an address of its own, so each must become a request of its own."""
@@ -127,20 +127,36 @@ class Fleet(contextlib.ExitStack):
     def start(self, folder, size, postgres=None):
         self.postgres, self.actions = postgres, folder / "actions"
         self.actions.mkdir()
-        self.spared_until = 0.0
+        self.acted_before_kill = -PLENTY
         config = self._config(folder)
         self.port = int(config["listen"].rpartition(":")[2])
         self.api = Client(f"http://{config['listen']}")
-        url = config["database"].replace("postgresql:", "postgresql+psycopg:")
-        self.database = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
+        self._database = config["database"]
         self.actuator = self.enter_context(Daemon(folder, "actuator", config))
         self.nodes = [self._node(folder / f"n{number + 1:03}") for number in range(size)]
         wait_for(lambda: listening(self.port), 60)
         wait_for(lambda: len(self.rows("SELECT node FROM nodes")) == size, 60)
+        spare = [f"n{number:03}" for number in range(size + 1, 100)]
+        self.detector = self.enter_context(Detector(self.api, spare))
+        self.operator = self.enter_context(Operator(self.api))
+
+    def acted(self):
+        """How many actions have begun."""
+        return len(list(self.actions.iterdir()))
 
     def rows(self, query):
-        with self.database.connect() as connection:
-            return connection.exec_driver_sql(query).all()
+        if self.postgres:
+            with psycopg.connect(self._database) as connection:
+                return connection.execute(query).fetchall()
+        done = self.sqlite(query)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    def sqlite(self, query, seconds=0):
+        """From a process that can see the actuator's disk, and stays connected for `seconds`."""
+        file = self._database.removeprefix("sqlite:///")
+        command = [sys.executable, "-IS", "-c", _SQLITE, file, query, str(seconds)]
+        return subprocess.run([*self.actuator.disk.enter, *command], capture_output=True, text=True)
 
     def _node(self, folder):
         proxy, backend = self.enter_context(Proxy(self.port)), self.enter_context(Backend())
@@ -153,7 +169,7 @@ class Fleet(contextlib.ExitStack):
 
     def _config(self, folder):
         """The rails are wide open: they would hide an action that wants to run twice."""
-        limits = ("concurrent", "unavailable", "per_node_per_day")
+        limits = ("concurrent", "unavailable", "per_node_per_day", "external_per_hour")
         command = ["sh", "-c", ACTION, "action", self.actions]
         cluster = {
             "poll_interval": "100ms",
@@ -168,5 +184,6 @@ class Fleet(contextlib.ExitStack):
                 "ladder": {"runs": PLENTY},
             },
         }
-        database = {"database": self.postgres.new_database()} if self.postgres else {}
-        return actuator_config(folder, cluster, **database)
+        file = f"sqlite:///{folder}/state/actuator.db"
+        database = self.postgres.new_database() if self.postgres else file
+        return actuator_config(folder, cluster, database=database)
