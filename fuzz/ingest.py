@@ -1,6 +1,7 @@
 """The target for `POST /v1/logs`: the real handler, on a database in memory and with no socket."""
 
 import asyncio
+import sqlite3
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -33,11 +34,12 @@ def otlp(data: bytes) -> bool:
 
 
 @cache
-def _fixtures() -> tuple[ActuatorConfig, Database, Any, bytes]:
+def _fixtures() -> tuple[ActuatorConfig, Database, Any, sqlite3.Connection]:
     """Migrations are slow, so each input gets a copy of one empty database."""
     database = Database(IN_MEMORY, clock=lambda: 1000.0)
     sqlite: Any = database.engine.raw_connection().driver_connection
-    return document_of(_CONFIG, "fuzz").decode(ActuatorConfig), database, sqlite, sqlite.serialize()
+    sqlite.backup(empty := sqlite3.connect(":memory:"))
+    return document_of(_CONFIG, "fuzz").decode(ActuatorConfig), database, sqlite, empty
 
 
 async def _send_twice(data: bytes) -> bool:
@@ -51,7 +53,7 @@ async def _send_twice(data: bytes) -> bool:
         return len(repairs)
 
     config, database, sqlite, empty = _fixtures()
-    sqlite.deserialize(empty)
+    empty.backup(sqlite)
     site = Site(config, database, Keyring(config.tokens))
     kind = JSON if data.startswith(b"{") else PROTOBUF
     request: Any = SimpleNamespace(content_type=kind, headers={"Accept": REPLY_TYPE}, read=read)
