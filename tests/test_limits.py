@@ -200,6 +200,12 @@ def test_a_check_that_floods_is_ended_before_its_deadline(tmp_path):
     assert "256 MiB" in done.stdout, done.stderr
 
 
+def test_a_diagnosis_of_a_million_blank_lines_is_refused(tmp_path):
+    (file := tmp_path / "diag.json").write_text("\n" * 1_000_000 + "done")
+    done = capped("check", "dcgm", "--from", file, "--format", "json")
+    assert "no JSON in the output" in done.stdout + done.stderr
+
+
 def test_bisect_reads_the_end_of_a_log_that_is_larger_than_its_memory():
     result = """echo 'GCM_RESULT {"tflops": 600}'"""
     script = f"truncate -s 2G /dev/stdout; {result} >> /dev/stdout"

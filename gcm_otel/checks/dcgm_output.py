@@ -83,7 +83,7 @@ class Outcome:
 
 def read_diagnosis(text: str) -> tuple[list[Outcome], str]:
     """The outcomes, and the error that ended the run, if one did."""
-    start = re.search(r"^\s*?\{", text, re.M)  # Notices may come before the document.
+    start = re.search(r"^[^\S\n]*\{", text, re.M)  # Notices may come before the document.
     if start is None:
         raise ComponentError(f"no JSON in the output: {' '.join(text[-300:].split()) or 'empty'}")
     try:
