@@ -63,7 +63,7 @@ def read_prefix(prefix: bytes) -> Envelope:
 
 def prefix_pattern(prefix: bytes) -> bytes:
     """Matches the prefixes that differ from this trusted one only in the digits of their times."""
-    parts = [rb"\d" if byte in b"0123456789" else re.escape(bytes([byte])) for byte in prefix]
+    parts = [b"[0-9]" if byte in b"0123456789" else re.escape(bytes([byte])) for byte in prefix]
     for span in _layout(prefix.translate(_SHAPE)) or ():
         parts[span] = [re.escape(bytes([byte])) for byte in prefix[span]]
     return b"".join(parts)

@@ -16,7 +16,7 @@ Flood = list[tuple[KernelFault, list[bytes | None]]]
 """Faults that differ in more than process and wording, each with the pid of every line, as text."""
 
 _XID = (
-    rb"(NVRM: Xid \(PCI:[0-9a-f:]+\): \d{1,9}), pid=(?:(0|[1-9]\d{0,9})|'<unknown>'), "
+    rb"(NVRM: Xid \(PCI:[0-9a-f:]+\): [0-9]{1,9}), pid=(?:(0|[1-9][0-9]{0,9})|'<unknown>'), "
     rb"(?:name=[^,\n]*, |(?!name=))[A-Za-z].*"
 )
 # An escape, a colour or a cause can change what a line means.

@@ -64,9 +64,9 @@ class Fold:
         for fault, pids in flood:
             same = _identity(fault)
             own = self._by_pid.get(same, {})
-            counts = Counter(filter(own.__contains__, pids))
-            found += [(own[pid], count) for pid, count in counts.items()]
-            if strangers := len(pids) - counts.total():
+            if known := list(filter(own.__contains__, pids)):
+                found += [(own[pid], count) for pid, count in Counter(known).items()]
+            if strangers := len(pids) - len(known):
                 if None not in own or self._variants[same] < MAX_VARIANTS:
                     return False
                 found.append((own[None], strangers))

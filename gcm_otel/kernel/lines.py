@@ -100,7 +100,7 @@ def lines_with(literals: Sequence[bytes], lines: bytes, tally: Tally) -> list[tu
     together = b"\n".join(distinct)
     spans: dict[int, bytes] = {}
     for literal in literals:
-        if _outline(literal) in together:
+        if together.find(_outline(literal)) >= 0:  # For bytes, `in` is far slower to begin.
             spans.update(_find(literal, _needle(literal, distinct), plain))
     found = sorted(spans.items())
     return found if plain is lines else list(_in_colour(found, plain, lines))
@@ -114,7 +114,7 @@ def _outline(literal: bytes) -> bytes:
 def _needle(literal: bytes, outlines: set[bytes]) -> bytes:
     """A byte that only the literal's lines have, if there is one: `memchr` is the quickest."""
     own = _outline(literal)
-    others = b"".join([outline for outline in outlines if own not in outline])
+    others = b"".join([outline for outline in outlines if outline.find(own) < 0])
     return next((bytes([byte]) for byte in own if byte not in others), literal)
 
 
@@ -122,7 +122,7 @@ def _find(literal: bytes, needle: bytes, lines: bytes) -> Iterator[tuple[int, by
     at = lines.find(needle)
     while at >= 0:
         start, end = lines.rfind(b"\n", 0, at) + 1, lines.find(b"\n", at)
-        if literal in (line := lines[start:end]):
+        if (line := lines[start:end]).find(literal) >= 0:
             yield start, line
         at = lines.find(needle, end)
 

@@ -66,29 +66,33 @@ class LogReader:
 
     def read(self, offset: int, lines: bytes) -> Iterator[Sighting]:
         """`lines` are whole, as from a `LineSplitter`, and begin at `offset`."""
+        return self.parse(self.sift(offset, lines))
+
+    def sift(self, offset: int, lines: bytes) -> list[tuple[int, bytes]]:
+        """The first half of `read`: the lines that are worth parsing, with their positions."""
         if offset == 0:  # A log that was pasted may be indented as a whole.
             self._inner = _INNER_INDENT + b" " * (len(lines) - len(lines.lstrip(b" ")))
         literals = self._literals + (_BYTE_ARRAYS if b"{" in lines else ())
-        for start, line in lines_with(literals, lines, self._tally):
+        return [(offset + at, line) for at, line in lines_with(literals, lines, self._tally)]
+
+    def parse(self, sifted: list[tuple[int, bytes]]) -> Iterator[Sighting]:
+        for offset, line in sifted:
             line = line.removeprefix(_BOM)
             if b"{" in line and (journal := _JOURNAL_LINE.match(line)):
-                yield from self._journal(line[journal.start(2) :], journal[1], offset + start)
-            elif sighting := self._text(line, offset + start):
+                yield from self._journal(line[journal.start(2) :], journal[1], offset)
+            elif sighting := self._text(line, offset):
                 yield sighting
         for remembered in (self._begun, self._incidents, self._boot_ids):
             if len(remembered) > _MAX_REMEMBERED:
                 remembered.clear()
 
-    def skim(self, lines: bytes, absorb: Callable[[str | None, Flood], bool]) -> bool:
-        """In place of `read`: offer the lines as a flood on the last host. True if it was taken."""
+    def skim(self, lines: bytes, absorb: Callable[[str | None, Flood], bool]) -> int:
+        """Offer the lines as a flood on the last host. Their number if it was taken, or else 0."""
         last, prefix = self._last, self._last_prefix
         if self._begun or not last.trusted or last.repeats or read_prefix(prefix) != last:
-            return False
+            return 0
         flood, count = flood_in(lines, prefix_pattern(prefix), self._literals + _BYTE_ARRAYS)
-        if not flood or not absorb(last.host, flood):
-            return False
-        self._tally.lines += count
-        return True
+        return count if flood and absorb(last.host, flood) else 0
 
     def _text(self, line: bytes, offset: int) -> Sighting | None:
         at = line.find(b"NVRM: ")  # In a flood it is this one, so try it before the slow search.

@@ -19,7 +19,7 @@ from gcm_otel.kernel.lines import BLOCK
 STDIN = "-"
 _HEAD = 4096
 _FLOOD = 200
-"""After a block with this many messages, the next is worth trying as a flood."""
+"""So many messages are worth trying as a flood. After a block of them, the next is tried whole."""
 _COMPRESSED = {rb"\x1f\x8b": "gzip", rb"BZh[1-9]1AY": "bz2", rb"\xfd7zXZ\0": "lzma"}
 _EXPORT = "export it with `journalctl -o json`"
 _REFUSED = {
@@ -49,9 +49,25 @@ class LogSource:
 
     def read(self, absorb: Callable[[str | None, Flood], bool] | None = None) -> Iterator[Sighting]:
         """Floods are offered to `absorb`, with their host. Those that it takes are left out."""
+        reader, dense = LogReader(self.tally), False
+        sifted: list[tuple[int, bytes]] = []
+        for offset, lines in self._lines():
+            if absorb and dense and (count := reader.skim(lines, absorb)):
+                self.tally.lines += count
+                continue
+            found = reader.sift(offset, lines)
+            dense = len(found) >= _FLOOD
+            sifted += found
+            if absorb is None or len(sifted) >= _FLOOD:
+                if not (absorb and reader.skim(b"".join(b"%b\n" % s[1] for s in sifted), absorb)):
+                    yield from reader.parse(sifted)
+                sifted = []
+        yield from reader.parse(sifted)
+
+    def _lines(self) -> Iterator[tuple[int, bytes]]:
         # Once glibc has freed this much, it stops handing each block's pages back to the kernel.
         bytes(16 * BLOCK)
-        splitter, reader, seen = LineSplitter(self.tally), LogReader(self.tally), 0
+        splitter = LineSplitter(self.tally)
         try:
             with contextlib.ExitStack() as stack:
                 file = (
@@ -60,17 +76,12 @@ class LogSource:
                 for block in self._as_utf8(self._unpacked(cast(io.BufferedReader, file))):
                     if b"\xa0" in block:  # Web pages and mail turn spaces into no-break ones.
                         block = block.replace(b"\xc2\xa0", b" ")
-                    offset, lines = splitter.feed(block)
-                    if absorb and seen >= _FLOOD and reader.skim(lines, absorb):
-                        continue
-                    sightings = list(reader.read(offset, lines))
-                    seen = len(sightings)
-                    yield from sightings
+                    yield splitter.feed(block)
         except BrokenPipeError:
             raise
         except OSError as error:
             raise InputError(f"cannot read {self.name}: {error.strerror or error}") from None
-        yield from reader.read(*splitter.unfinished())
+        yield splitter.unfinished()
 
     def _unpacked(self, file: io.BufferedReader) -> Iterator[bytes]:
         head, blocks = _peek(self._counted(file))

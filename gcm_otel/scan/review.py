@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from gcm_otel import registry
 from gcm_otel.component import Context, Processor
 from gcm_otel.errors import ConfigError
 from gcm_otel.events import Alert, KernelFault
@@ -16,7 +16,6 @@ from gcm_otel.gpu.inventory import Gpu
 from gcm_otel.health import ComponentStatus
 from gcm_otel.kernel import Flood, Fold, Sighting
 from gcm_otel.node import NodeIdentity
-from gcm_otel.registry import Role
 from gcm_otel.signals import Batch
 
 Chain = Sequence[tuple[str, Callable[[Context], Processor[Any]]]]
@@ -30,10 +29,15 @@ _NO_ROOT = Path(os.devnull)
 def offline_processors(config: Path | None) -> list[Chain]:
     """`xid` and `classify` as they ship, or those of each pipeline that need no live node."""
     if config is None:
-        kinds: dict[str, Any] = {n: registry.load(Role.PROCESSOR, n) for n in ("xid", "classify")}
+        # A search of the entry points would add a sixth to the time that `scan` takes to start.
+        kinds = {
+            "xid": import_module("gcm_otel.processors.xid").XidProcessor,
+            "classify": import_module("gcm_otel.processors.classify").ClassifyProcessor,
+        }
         return [[(name, partial(kind, kind.config_type())) for name, kind in kinds.items()]]
 
     from gcm_otel.config.agent import load_agent_config
+    from gcm_otel.registry import Role
 
     loaded = load_agent_config(config)
     specs = loaded.components[Role.PROCESSOR]

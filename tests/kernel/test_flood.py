@@ -34,6 +34,7 @@ def read(path, skim):
     return (events, source.tally), sum(floods)
 
 
+@pytest.mark.parametrize("block", [4096, 512], ids=["dense", "sparse"])
 @pytest.mark.parametrize("pids", [3, 16, 17, 1000])
 @pytest.mark.parametrize(
     "odd",
@@ -51,8 +52,8 @@ def read(path, skim):
         PREFIX.replace("kernel", "mallory[7]") + PLAIN[0],
     ],
 )
-def test_a_skimmed_flood_gives_the_same_events(tmp_path, monkeypatch, odd, pids):
-    monkeypatch.setattr(files, "BLOCK", 4096)
+def test_a_skimmed_flood_gives_the_same_events(tmp_path, monkeypatch, odd, pids, block):
+    monkeypatch.setattr(files, "BLOCK", block)
     monkeypatch.setattr(files, "_FLOOD", 10)
     chance = random.Random(0)
     lines = [odd if n % 300 == 299 else PREFIX + chance.choice(PLAIN) for n in range(1000)]
