@@ -163,7 +163,8 @@ class Poller(Receiver[ScraperConfigT]):
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            due = loop.time() + self.config.interval
+            # On the clock's multiples of the interval, so that sources are read and sent together.
+            due = (loop.time() / self.config.interval + 1.5) // 1 * self.config.interval
             await self.once()
             self._pause, timer = loop.create_future(), loop.call_at(due, self.wake)
             try:
@@ -221,6 +222,9 @@ class Exporter(Component[ExporterConfigT]):
     """Whether queued events are stored at once, with the cursor, and so survive `kill -9`.
     Those of other exporters are stored when the agent stops."""
 
+    combines: ClassVar[bool] = False
+    """Whether `export_scrapes` gets the points of sources that are read at about one time."""
+
     def wants_metrics(self) -> bool:
         return True
 
@@ -229,6 +233,11 @@ class Exporter(Component[ExporterConfigT]):
 
     async def export_metrics(self, batch: Batch) -> None:
         """Send the batch's points. Other exporters share it, so leave it unchanged."""
+
+    async def export_scrapes(self, batches: Sequence[Batch]) -> None:
+        """Send these together. There is one, unless `combines`; then no two of one source."""
+        for batch in batches:
+            await self.export_metrics(batch)
 
     async def export_events(self, events: Sequence[Event]) -> None:
         """Send the events, oldest first."""

@@ -43,6 +43,7 @@ class Transport(Protocol):
 
 class OtlpExporter(Exporter[OtlpConfig]):
     transport: ClassVar[type[Transport]]
+    combines = True
     default_endpoint: ClassVar[str]
     bare_hosts: ClassVar[bool] = False
     """Whether an endpoint may be written without a scheme."""
@@ -68,7 +69,11 @@ class OtlpExporter(Exporter[OtlpConfig]):
         return self.config.logs
 
     async def export_metrics(self, batch: Batch) -> None:
-        await self._send("metrics", self._encoder.encode(batch))
+        await self.export_scrapes([batch])
+
+    async def export_scrapes(self, batches: Sequence[Batch]) -> None:
+        # Protobuf reads messages in a row as one, with their repeated fields joined.
+        await self._send("metrics", b"".join(map(self._encoder.encode, batches)))
 
     async def export_events(self, events: Sequence[Event]) -> None:
         if self.config.logs:  # An earlier run, with logs on, may have left some in the queue.

@@ -14,6 +14,10 @@ from gcm_otel.runtime.state import ComponentState
 from gcm_otel.signals import Batch
 
 EVENTS_PER_REQUEST = 256
+POINTS_PER_REQUEST = 2048
+"""For scrapes that are combined. A larger one goes alone."""
+MAX_LINGER = 0.25
+"""How long a scrape waits for others to go with: this, or an eighth of its interval."""
 MAX_RETRY_AFTER = 300.0
 
 
@@ -33,10 +37,15 @@ class Lane:
         self._exporter, self._send = exporter, send
         self._work, self._hurry, self._idle = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._backoff = Backoff()
+        self._lingering: asyncio.TimerHandle | None = None
 
-    def wake(self) -> None:
+    def wake(self, after: float = 0.0) -> None:
+        """`after` is for a lane that is idle, and does not put off a wake that is due."""
         self._idle.clear()
-        self._work.set()
+        if not after:
+            self._work.set()
+        elif self._lingering is None:
+            self._lingering = asyncio.get_running_loop().call_later(after, self._work.set)
 
     async def drain(self) -> None:
         """Cut the present backoff short, and wait until the queue is empty."""
@@ -58,6 +67,9 @@ class Lane:
                 else:
                     self._backoff.reset()
                     await asyncio.sleep(0)  # An exporter that never waits must not hold the loop.
+            if self._lingering is not None:
+                self._lingering.cancel()
+                self._lingering = None
             self._idle.set()
             await self._work.wait()
 
@@ -118,19 +130,36 @@ class Delivery:
             self._scrapes.append(batch)
             if len(self._scrapes) > self.exporter.config.max_queued_scrapes:
                 self.metrics.dropped["queue_full"] += len(self._scrapes.popleft().series)
-            self.metrics.wake()
+            linger = min(batch.interval / 8, MAX_LINGER) if self.exporter.combines else 0.0
+            self.metrics.wake(linger)
 
     def complete(self) -> bool:
         """Whether everything offered has arrived."""
         return not any(lane.size() or lane.dropped.total() for lane in self.lanes)
 
     async def _send_metrics(self) -> None:
-        batch = self._scrapes[0]
-        count = len(batch.series)
-        if rejection := await self.metrics.attempt(self.exporter.export_metrics(batch), count):
+        batches: list[Batch] = []
+        points = 0
+        for batch in self._scrapes:
+            points += len(batch.series)
+            fits = points <= POINTS_PER_REQUEST and all(b.source != batch.source for b in batches)
+            if batches and not (self.exporter.combines and fits):
+                break
+            batches.append(batch)
+        await self._send_scrapes(batches)
+
+    async def _send_scrapes(self, batches: list[Batch]) -> None:
+        count = sum(len(batch.series) for batch in batches)
+        rejection = await self.metrics.attempt(self.exporter.export_scrapes(batches), count)
+        if rejection and rejection.count is None and len(batches) > 1:
+            for batch in batches:  # So that one source's bad points take no other's with them.
+                await self._send_scrapes([batch])
+            return
+        if rejection:
             self.metrics.count_rejection(rejection, count)
-        if self._scrapes and self._scrapes[0] is batch:
-            self._scrapes.popleft()
+        for batch in batches:
+            if self._scrapes and self._scrapes[0] is batch:
+                self._scrapes.popleft()
 
     async def _send_events(self) -> None:
         entries = self.outbox.oldest(self._portion)
