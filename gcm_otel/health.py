@@ -67,8 +67,10 @@ class ComponentStatus:
         self._problems[part] = problem
 
     def report(self) -> ComponentReport:
+        if not self._problems:
+            return ComponentReport(self.label, Condition.OK)
         problems = list(self._problems.values())
-        worst = max((c for c, _ in problems), key=list(Condition).index, default=Condition.OK)
+        worst = max((c for c, _ in problems), key=list(Condition).index)
         return ComponentReport(self.label, worst, "; ".join(dict.fromkeys(m for _, m in problems)))
 
 

@@ -15,6 +15,8 @@ from .messages import Xid, XidNotice
 
 WINDOW = 1.0
 """Seconds for which repeats of an Xid are counted, and then sent as one."""
+IDLE_WAIT = 10.0
+"""Seconds of one wait while no Xid is being counted. An event ends it at once."""
 
 
 def instance_id(number: int) -> int | None:
@@ -52,8 +54,10 @@ class XidWatch:
         repeats: dict[Xid, int] = {}
         closes = 0.0
         while not self._stopped:
-            wait = max(closes - time.monotonic(), 0.0) if repeats else WINDOW
+            wait = max(closes - time.monotonic(), 0.0) if repeats else IDLE_WAIT
             xid = _next(events, gpus, wait)
+            if self._stopped:  # Its successor has heard the same.
+                xid = None
             if xid in repeats:
                 repeats[xid] += 1
             elif xid is not None:
@@ -80,7 +84,7 @@ def _next(events: object, gpus: dict[int | None, str], wait: float) -> Xid | Non
         event = pynvml.nvmlEventSetWait_v2(events, math.ceil(wait * 1000))
     except pynvml.NVMLError as error:
         # With a GPU lost, every wait may fail at once.
-        time.sleep(0.01 if error.value == pynvml.NVML_ERROR_TIMEOUT else wait)
+        time.sleep(0.01 if error.value == pynvml.NVML_ERROR_TIMEOUT else min(wait, WINDOW))
         return None
     pci = gpus.get(_address(event.device))
     if pci is None or event.eventType != pynvml.nvmlEventTypeXidCriticalError:
