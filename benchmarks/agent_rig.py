@@ -3,10 +3,11 @@
 import contextlib
 import gzip
 import http.server
-import os
+import random
 import re
 import shutil
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,8 @@ from tests.support import sysfs
 from tests.support.fake_nvml import FakeNvml, users
 from tests.support.harness import GCM_OTEL, gcm_otel, process, wait_for, write_yaml
 
+KINDS = {"gpus": b"hw.power", "rails": b"hw.network.up", "own": b"gcm.node.health"}
+
 
 class Sink(http.server.ThreadingHTTPServer):
     """Takes OTLP over HTTP on loopback, and does as little with it as it can."""
@@ -26,7 +29,7 @@ class Sink(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests: Counter[str] = Counter()
         self.latest: dict[str, bytes] = {}
-        """The last request, unzipped, with the points of the `gpus` and of the `rails`."""
+        """The last request, unzipped. Both go by path, and by each of `KINDS` that it holds."""
 
 
 class _Accept(http.server.BaseHTTPRequestHandler):
@@ -34,12 +37,13 @@ class _Accept(http.server.BaseHTTPRequestHandler):
     server: Sink
 
     def do_POST(self) -> None:
-        body, kind = self.rfile.read(int(self.headers["Content-Length"])), self.path
-        if self.headers["Content-Encoding"] == "gzip" and kind == "/v1/metrics":
+        body, kinds = self.rfile.read(int(self.headers["Content-Length"])), [self.path]
+        if self.headers["Content-Encoding"] == "gzip" and self.path == "/v1/metrics":
             body = gzip.decompress(body)
-            kind = "gpus" if b"hw.power" in body else "rails" if b"hw.network.up" in body else kind
-        self.server.latest[kind] = body
-        self.server.requests[kind] += 1
+            kinds += [kind for kind, metric in KINDS.items() if metric in body]
+        for kind in kinds:
+            self.server.latest[kind] = body
+            self.server.requests[kind] += 1
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
 
 
@@ -63,7 +67,8 @@ class Node:
         self.jobs: dict[int, int] = {}
         """By GPU. A job's id is also the pid of its process."""
         self._last_job = 1000
-        sysfs.rails(root / "sys")
+        self._rails = sysfs.rails(root / "sys")
+        self._work_done = 0
         self.log.touch()
         for gpu in range(8):
             self.start_job(gpu)
@@ -79,8 +84,32 @@ class Node:
             shutil.rmtree(self.root / f"proc/{ended}")
         jobfiles.write({"SLURM_JOB_ID": str(job), "SLURM_JOB_GPUS": str(gpu)}, folder)
 
+    def work(self, chance: random.Random) -> None:
+        """Move every value that moves under a training job."""
+        done = self._work_done = self._work_done + chance.randrange(10**9)
+        for gpu in range(8):
+            self.nvml.set(
+                gpu,
+                utilization=chance.randrange(95, 100),
+                memory_activity=chance.randrange(30, 50),
+                power_mw=chance.randrange(600_000, 650_000),
+                temperature=chance.randrange(55, 62),
+                memory_temperature=chance.randrange(62, 70),
+                sm_clock_mhz=chance.choice((1965, 1980)),
+                **dict.fromkeys(
+                    ("energy_mj", "nvlink_sent_kib", "nvlink_received_kib"), done + gpu
+                ),
+            )
+        for number, rail in enumerate(self._rails):
+            for name in sysfs.COUNTERS.split()[:5]:
+                # In place, as in sysfs. The numbers only grow, so nothing is left of the last.
+                with (rail.folder / "counters" / name).open("r+") as counter:
+                    counter.write(f"{done + number}\n")
+
     @contextlib.contextmanager
-    def agent(self, sink: Sink, gpus_every: str, rails_every: str) -> Iterator[None]:
+    def agent(
+        self, sink: Sink, gpus_every: str, rails_every: str, warm_up: int = 40
+    ) -> Iterator[None]:
         parts = {
             "receivers": {
                 "nvml": {"library": self.nvml.library, "interval": gpus_every},
@@ -103,15 +132,14 @@ class Node:
             raise RuntimeError(f"the agent failed: {first.stderr}")
         sink.requests.clear()
         with process([*GCM_OTEL, "run", "-c", config], self.root / "agent.log", env) as agent:
-            wait_for(lambda: sink.requests["gpus"] > 20)
+            wait_for(lambda: sink.requests["gpus"] > warm_up)
             self.pids = [agent.pid, *users(self.nvml)]
             yield
 
 
 def cpu_used(pid: int) -> float:
     """Seconds so far, in all threads."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime(~pid << 3 | 2)  # As clock_getcpuclockid(3) gives it.
 
 
 def memory(pid: int, field: str = "Pss") -> float:

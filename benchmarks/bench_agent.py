@@ -7,15 +7,18 @@ import os
 import random
 import subprocess
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
-from benchmarks.agent_rig import Node, Sink, cpu_used, memory, serving
+from benchmarks.agent_rig import KINDS, Node, Sink, cpu_used, memory, serving
 from benchmarks.bench_encode import RESOURCE, sdk_metrics
 from benchmarks.bench_scan import XIDS
 from benchmarks.harness import Row, cpu_seconds
+from gcm_otel.component import ScraperConfig
 from gcm_otel.receivers.kmsg.receiver import FAULTS
 from gcm_otel.signals import Batch, Kind, Metric, Series
 from tests.support.backends import SERVERS
@@ -23,18 +26,26 @@ from tests.support.fake_nvml import FakeNvml
 from tests.support.harness import process, wait_for
 
 GCM = SERVERS / "gcm/bin"
-TIMED_SCRAPES = 200
+PACE = 0.04
+"""Seconds between timed scrapes, and between GCM's cycles: enough for the caches to cool."""
+ROUNDS, SCRAPES_PER_ROUND = 5, 50
 SOAK_SCRAPES = int(os.environ.get("BENCH_SCRAPES", "3000"))
 SOAK_XIDS = 1_000_000
 SCRAPES_PER_JOB = 100
 
 
+def _sent(sink: Sink, kind: str) -> list[Any]:
+    """The metrics of the last scrape of this kind."""
+    request = ExportMetricsServiceRequest.FromString(sink.latest.get(kind, b""))
+    scrapes = (r for r in request.resource_metrics if KINDS[kind] in r.SerializeToString())
+    return [metric for scrape in scrapes for metric in scrape.scope_metrics[0].metrics]
+
+
 def _points(sink: Sink) -> Batch:
     """What the agent last sent of its GPUs and rails."""
     batch = Batch("sent")
-    request = ExportMetricsServiceRequest.FromString(sink.latest["gpus"] + sink.latest["rails"])
     metrics: dict[str, Metric] = {}
-    for sent in (m for r in request.resource_metrics for m in r.scope_metrics[0].metrics):
+    for sent in _sent(sink, "gpus") + _sent(sink, "rails"):
         summed = Kind.COUNTER if sent.sum.is_monotonic else Kind.UPDOWN
         kind = summed if sent.HasField("sum") else Kind.GAUGE
         metric = metrics.setdefault(sent.name, Metric(sent.name, kind, sent.unit, sent.description))
@@ -57,8 +68,9 @@ def _gcm(folder: Path, sink: Sink) -> tuple[float, float]:
     options += ["-o", f"otel_endpoint={sink.url}", "-o", "otel_timeout=5"]
     options += ["--push-interval", "1", "--collect-interval", "1", "--interval", "1"]
     script = Path(__file__).with_name("gcm_cycle.py")
+    timing = map(str, (ROUNDS, SCRAPES_PER_ROUND, PACE))
     sink.requests.clear()
-    cycle = float(subprocess.check_output([GCM / "python", script, *options], env=env))
+    cycle = float(subprocess.check_output([GCM / "python", script, *timing, *options], env=env))
     assert min(sink.requests["/v1/logs"], sink.requests["/v1/metrics"]) > 50, "GCM sent too little"
     sink.requests.clear()
     with process([GCM / "gcm", "nvml_monitor", *options], folder / "gcm.log", env) as monitor:
@@ -66,16 +78,41 @@ def _gcm(folder: Path, sink: Sink) -> tuple[float, float]:
         return cycle, memory(monitor.pid)
 
 
+def _per_scrape(node: Node, sink: Sink, count: int, interval: float) -> list[float]:
+    """CPU seconds in the agent and in its child, from between two scrapes to between two others."""
+    chance = random.Random(0)
+
+    def await_scrape() -> Counter[str]:
+        seen = sink.requests["gpus"]
+        wait_for(lambda: sink.requests["gpus"] > seen, every=interval / 8)
+        node.work(chance)
+        return sink.requests.copy()
+
+    first, before = await_scrape(), [cpu_used(pid) for pid in node.pids]
+    for _ in range(count):
+        last = await_scrape()
+    scrapes = min((last - first)[kind] for kind in ("gpus", "rails"))
+    return [(cpu_used(pid) - was) / scrapes for pid, was in zip(node.pids, before, strict=True)]
+
+
+def _at_rest(folder: Path, sink: Sink) -> Row:
+    node, interval = Node(folder / "default"), ScraperConfig().interval
+    node.log.unlink()
+    os.mkfifo(node.log)  # Like the kernel's device, and unlike a file, it needs no polling.
+    with node.log.open("r+b", 0), node.agent(sink, str(interval), str(interval), warm_up=1):
+        cost = sum(_per_scrape(node, sink, 3, interval))
+    work = f"All that the agent does in one default interval of {interval}"
+    return Row(work, f"{cost * 1e3:.1f} ms", "one core", f"{cost / interval:.2%}", "", True)
+
+
 def _costs(folder: Path, sink: Sink) -> Iterator[Row]:
     node = Node(folder / "steady")
-    with node.agent(sink, "40ms", "40ms"):
-        first, before = sink.requests.copy(), [cpu_used(pid) for pid in node.pids]
-        wait_for(lambda: sink.requests["gpus"] >= first["gpus"] + TIMED_SCRAPES, 120)
-        scrapes = min((sink.requests - first)[kind] for kind in ("gpus", "rails"))
-        agent, child = ((cpu_used(p) - t) / scrapes for p, t in zip(node.pids, before, strict=True))
+    with node.agent(sink, f"{PACE}s", f"{PACE}s"):
+        rounds = [_per_scrape(node, sink, SCRAPES_PER_ROUND, PACE) for _ in range(ROUNDS)]
+        agent, child = min(rounds, key=sum)
         sizes = [memory(pid) for pid in node.pids]
     batch, cost, size = _points(sink), agent + child, sum(sizes)
-    sdk = cpu_seconds(sdk_metrics(RESOURCE, batch), calls=3)
+    sdk = cpu_seconds(sdk_metrics(RESOURCE, batch), calls=3, rounds=ROUNDS)
     work = f"A whole scrape, 8 GPUs and 8 rails ({len(batch.series)} points)"
     took = f"{cost * 1e3:.1f} ms (agent {agent * 1e3:.1f}, child {child * 1e3:.1f})"
     baseline = f"opentelemetry-sdk, encoding only: {sdk * 1e3:.0f} ms"
@@ -102,8 +139,7 @@ def _storm(node: Node, count: int, chance: random.Random) -> None:
 
 
 def _faults_read(sink: Sink) -> float:
-    request = ExportMetricsServiceRequest.FromString(sink.latest.get("/v1/metrics", b""))
-    metrics = (m for r in request.resource_metrics for m in r.scope_metrics[0].metrics)
+    metrics = _sent(sink, "own")
     return sum(p.as_int for m in metrics if m.name == FAULTS.name for p in m.sum.data_points)
 
 
@@ -133,4 +169,5 @@ def _soak(folder: Path, sink: Sink) -> Row:
 def measure() -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder, serving() as sink:
         yield from _costs(Path(folder), sink)
+        yield _at_rest(Path(folder), sink)
         yield _soak(Path(folder), sink)

@@ -4,10 +4,8 @@ import sys
 import time
 from typing import Any
 
-CYCLES = 50
 
-
-def _export_cycle(arguments: list[str]) -> float:
+def _export_cycle(rounds: int, cycles: int, pace: float, arguments: list[str]) -> float:
     """What one round of the monitor wrote, written again and flushed. It reads no GPU."""
     from gcm.exporters.otel import Otel
     from gcm.monitoring.cli import nvml_monitor
@@ -29,12 +27,16 @@ def _export_cycle(arguments: list[str]) -> float:
         reader.force_flush()
         get_logger_provider().force_flush()
 
+    def mean() -> float:
+        started = time.process_time()
+        for _ in range(cycles):
+            time.sleep(pace)
+            cycle()
+        return (time.process_time() - started) / cycles
+
     cycle()
-    started = time.process_time()
-    for _ in range(CYCLES):
-        cycle()
-    return (time.process_time() - started) / CYCLES
+    return min(mean() for _ in range(rounds))
 
 
 if __name__ == "__main__":
-    print(_export_cycle(sys.argv[1:]))
+    print(_export_cycle(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), sys.argv[4:]))

@@ -114,12 +114,12 @@ def process(command, log, env=None, **options):
             child.wait()
 
 
-def wait_for(condition, timeout=30):
+def wait_for(condition, timeout=30, every=0.05):
     """The condition's first true value."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out after {timeout}s"
-        time.sleep(0.05)
+        time.sleep(every)
     return value
 
 
