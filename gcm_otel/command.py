@@ -49,7 +49,7 @@ async def run_program(
     call is cancelled."""
     variables = {**os.environ, **(env or {})}
     # Unlike pipes, files do not make us wait for a grandchild, nor break a program that runs on.
-    with _scratch() as given, _scratch() as out, _scratch() as err:
+    with scratch_file() as given, scratch_file() as out, scratch_file() as err:
         given.write(stdin)
         given.seek(0)
         try:
@@ -93,8 +93,9 @@ async def _end_flood(pid: int, files: Sequence[IO[bytes]]) -> None:
     _kill_group(pid)
 
 
-def _scratch() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):  # It works on a full or read-only disk too.
+def scratch_file() -> IO[bytes]:
+    """In memory, since the disk of a sick node may be full or read-only."""
+    if hasattr(os, "memfd_create"):
         return os.fdopen(os.memfd_create("gcm-otel"), "w+b")
     return tempfile.TemporaryFile()
 

@@ -13,14 +13,14 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 
+from gcm_otel.command import scratch_file
 from gcm_otel.errors import ComponentError
 from gcm_otel.runtime.childside import FRAME, MARK, NO_DEVICE
 from gcm_otel.text import printable
@@ -91,7 +91,7 @@ class Child(Generic[ReplyT, NoticeT]):
         self._ended = False
         self._channel, theirs = socket.socketpair()
         self._output, their_output = socket.socketpair()
-        with theirs, their_output, _shared_file() as marks:
+        with theirs, their_output, scratch_file() as marks:
             os.ftruncate(marks.fileno(), MARK.size)
             self._marks = mmap.mmap(marks.fileno(), MARK.size)
             passed = theirs.fileno(), marks.fileno()
@@ -233,10 +233,3 @@ class Child(Generic[ReplyT, NoticeT]):
         where = f" in {call.name}" if call else ""
         words = self._last_words.decode(errors="replace").strip().rpartition("\n")[2]
         return f"the child process {how}{where}" + (f": {printable(words)}" if words else "")
-
-
-def _shared_file() -> IO[bytes]:
-    # Memory needs no room on a disk, which may be full or read-only on a sick node.
-    if hasattr(os, "memfd_create"):
-        return os.fdopen(os.memfd_create("gcm-otel-marks"), "r+b")
-    return tempfile.TemporaryFile()
