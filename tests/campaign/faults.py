@@ -172,12 +172,12 @@ def inject(fleet, count, seed):
     cards = (kind for _ in itertools.count() for kind in chance.sample(deck, len(deck)))
     with ThreadPoolExecutor(64) as pool:
         strikes = []
-        for drawn, kind in enumerate(cards):
+        for kind in cards:
             with tally:
                 enough, unmet = met.total() >= count, [k for k in kinds if not met[k]]
             if enough and not unmet:
                 break
-            assert drawn < 3 * count + 200, f"too few faults meet their targets; never: {unmet}"
+            assert len(strikes) < 3 * count + 200, f"too many faults miss; always: {unmet}"
             kind = chance.choice(unmet) if enough else kind
             draw = Draw(
                 fleet, chance.choice(fleet.nodes), chance.uniform(0.2, 2), chance.choice(JUMPS)
