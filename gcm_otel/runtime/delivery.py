@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -17,7 +18,7 @@ EVENTS_PER_REQUEST = 256
 POINTS_PER_REQUEST = 2048
 """For scrapes that are combined. A larger one goes alone."""
 MAX_LINGER = 0.25
-"""How long a scrape waits for others to go with: this, or an eighth of its interval."""
+"""How long a scrape waits for another that is due: this, or an eighth of its interval."""
 MAX_RETRY_AFTER = 300.0
 
 
@@ -116,6 +117,7 @@ class Delivery:
         self._state = state
         self._portion = EVENTS_PER_REQUEST
         self._scrapes: deque[Batch] = deque()
+        self._due: dict[str, float] = {}
         self.events = Lane("events", exporter, self.outbox.__len__, self._send_events)
         self.metrics = Lane("metrics", exporter, self._scrapes.__len__, self._send_metrics)
         self.lanes = (self.events, self.metrics)
@@ -130,12 +132,19 @@ class Delivery:
             self._scrapes.append(batch)
             if len(self._scrapes) > self.exporter.config.max_queued_scrapes:
                 self.metrics.dropped["queue_full"] += len(self._scrapes.popleft().series)
-            linger = min(batch.interval / 8, MAX_LINGER) if self.exporter.combines else 0.0
-            self.metrics.wake(linger)
+            self.metrics.wake(self._linger(batch) if self.exporter.combines else 0.0)
 
     def complete(self) -> bool:
         """Whether everything offered has arrived."""
         return not any(lane.size() or lane.dropped.total() for lane in self.lanes)
+
+    def _linger(self, batch: Batch) -> float:
+        """No time, unless another source is due about now."""
+        now, linger = time.monotonic(), min(batch.interval / 8, MAX_LINGER)
+        self._due.pop(batch.source, None)
+        awaited = any(abs(due - now) < linger for due in self._due.values())
+        self._due[batch.source] = now + batch.interval
+        return linger if awaited else 0.0
 
     async def _send_metrics(self) -> None:
         batches: list[Batch] = []

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
@@ -39,19 +40,20 @@ async def delivering(answer=lambda sources: None):
     lane.cancel()
 
 
-async def test_a_scrape_waits_for_the_next_source_but_not_for_ever():
+async def test_a_scrape_waits_for_a_source_that_is_due_but_not_for_ever(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(module, "time", clock)
     async with delivering() as (delivery, taken):
-        for _ in range(2):
-            delivery.offer(scrape("gpus"))
-            for _ in range(5):
-                await asyncio.sleep(0)
-            delivery.offer(scrape("rails"))
+        for now, sources in (0, "ab"), (3600, "ab"), (7200, "a"):  # noqa: B007
+            for source in sources:
+                delivery.offer(scrape(source))
+                for _ in range(5):
+                    await asyncio.sleep(0)
             await eventually(lambda: not delivery.metrics.size())
-        assert taken == [["gpus", "rails"]] * 2 and delivery.metrics.sent == 4
+        assert taken == [["a"], ["b"], ["a", "b"], ["a"]] and delivery.metrics.sent == 5
 
 
-async def test_a_backlog_keeps_its_order_and_a_stop_does_not_wait(monkeypatch):
-    monkeypatch.setattr(module, "MAX_LINGER", 3600)
+async def test_a_backlog_keeps_its_order_through_an_outage():
     outage = [RetryLater("down")]
 
     def answer(_):
