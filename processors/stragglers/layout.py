@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from operator import itemgetter
@@ -26,6 +27,8 @@ _FIELDS: dict[tuple[str, ...], str] = {
     **{(metrics.THROTTLED.name, reason): reason for reason in metrics.THROTTLE_REASONS},
 }
 _NAMES = {key[0] for key in _FIELDS}
+_MAX_SCRAPES = 64
+"""Of a step, so that memory does not grow with the rate. It has them all at one a second."""
 
 
 def group_of(attributes: Mapping[str, Label], pod_pattern: str) -> str | None:
@@ -51,7 +54,7 @@ class Layout:
     def __init__(self, series: list[Series], values: list[float], node: str, pods: str) -> None:
         self.series = series.copy()
         self.members: list[Member] = []
-        self.scrapes: list[list[float]] = []
+        self.scrapes: deque[list[float]] = deque(maxlen=_MAX_SCRAPES)
         """Those of the present step. Each ends in a NaN, which stands for what it lacks."""
         positions: dict[str, dict[str, int]] = {}
         partitioned = set()
