@@ -30,6 +30,8 @@ class Sink(http.server.ThreadingHTTPServer):
         self.requests: Counter[str] = Counter()
         self.latest: dict[str, bytes] = {}
         """The last request, unzipped. Both go by path, and by each of `KINDS` that it holds."""
+        self.cpu_seconds = 0.0
+        """Of the thread that answered last, so far."""
 
 
 class _Accept(http.server.BaseHTTPRequestHandler):
@@ -45,6 +47,7 @@ class _Accept(http.server.BaseHTTPRequestHandler):
             self.server.latest[kind] = body
             self.server.requests[kind] += 1
         self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+        self.server.cpu_seconds = time.thread_time()
 
 
 @contextlib.contextmanager

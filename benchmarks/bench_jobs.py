@@ -9,12 +9,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchmarks.agent_rig import Sink, cpu_used, serving
 from benchmarks.harness import Row
 from gcm_otel import jobfiles
 from gcm_otel.gpu.inventory import GpuInventory
 from gcm_otel.signals import TICK_SOURCE, Batch
 from tests.jobs.rig import V2, spawn
-from tests.support import harness
+from tests.support import harness, sysfs
 from tests.support.fake_nvml import FakeNvml, users
 
 SCRAPES = 600
@@ -22,8 +23,8 @@ TICKS = 10
 """For each scrape, at the default interval."""
 
 
-async def _compare(root: Path, nvml: FakeNvml, key: str) -> tuple[float, float]:
-    """CPU seconds of tagging and of the scrape itself, which alternate as they do in the agent."""
+async def _compare(root: Path, nvml: FakeNvml, sink: Sink, key: str) -> tuple[float, float]:
+    """CPU seconds of tagging and of the rest of a scrape, which alternate as in the agent."""
     gpus = GpuInventory()
     receiver = harness.build("receiver", "nvml", {"library": nvml.library}, gpus=gpus)
     settings = {"slurm_gpu_order": "pci", "kubelet_socket": root / "kubelet.sock"}
@@ -32,33 +33,44 @@ async def _compare(root: Path, nvml: FakeNvml, key: str) -> tuple[float, float]:
     await receiver.once()
     jobs.process(batch := receiver.emitted.pop())
     assert len({s.attributes[key] for s in batch.series if s.metric.name == "hw.power"}) == 8
-    stat = Path(f"/proc/{users(nvml)[0]}/stat")
+    sysfs.rails(root / "sys")
+    await asyncio.sleep(1)  # Until its folders count as at rest.
+    rails = harness.build("receiver", "infiniband", root=root)
+    classify = harness.build("processor", "classify", gpus=gpus)
+    exporter = harness.build("exporter", "otlphttp", {"endpoint": sink.url})
+    (child,) = users(nvml)
+    sink.cpu_seconds = 0.0
 
     def total() -> float:
-        child = sum(map(int, stat.read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
-        return time.process_time() + child
+        return time.process_time() - sink.cpu_seconds + cpu_used(child)
 
     tagging, started, tick = 0.0, total(), Batch(TICK_SOURCE)
     for number in range(SCRAPES):
         await receiver.once()
+        await rails.once()
+        batches = receiver.emitted.pop(), rails.emitted.pop()
         before = time.process_time()
-        jobs.process(receiver.emitted.pop())
+        for batch in batches:
+            jobs.process(batch)
         for _ in range(TICKS):
             jobs.process(tick)
         if number % round(jobs.config.interval / receiver.config.interval) == 0:
             await jobs.investigate()
         tagging += time.process_time() - before
+        for batch in batches:
+            classify.process(batch)
+        await exporter.export_scrapes(batches)
     scraping = total() - started - tagging
-    await receiver.close()
-    await jobs.close()
+    for component in receiver, jobs, exporter:
+        await component.close()
     return tagging / SCRAPES, scraping / SCRAPES
 
 
 def _row(jobs: str, tagging: float, scraping: float) -> Row:
     return Row(
-        f"Tag a scrape of eight GPUs with eight {jobs}",
+        f"Tag a scrape with eight {jobs}",
         f"{tagging * 1e6:.0f} µs",
-        f"the scrape itself: {scraping * 1e6:.0f} µs",
+        f"the rest of the scrape: {scraping * 1e6:.0f} µs",
         f"adds {tagging / scraping:.1%}",
         "under 10%",
         tagging < scraping / 10,
@@ -66,7 +78,7 @@ def _row(jobs: str, tagging: float, scraping: float) -> Row:
 
 
 def measure() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as name, serving() as sink:
         root = Path(name)
         nvml, folder = FakeNvml(root), root / "run/gcm-otel/jobs"
         for gpu in range(8):
@@ -74,7 +86,7 @@ def measure() -> Iterator[Row]:
             spawn(root, 1000 + gpu, V2.format(gpu + 1))
             jobfiles.write({"SLURM_JOB_ID": str(gpu + 1), "SLURM_JOB_GPUS": str(gpu)}, folder)
         os.utime(folder, (time.time() - 60,) * 2)
-        yield _row("Slurm jobs", *asyncio.run(_compare(root, nvml, "gcm.job.id")))
+        yield _row("Slurm jobs", *asyncio.run(_compare(root, nvml, sink, "gcm.job.id")))
 
         (root := root / "k8s").mkdir()
         for gpu in range(8):
@@ -83,4 +95,4 @@ def measure() -> Iterator[Row]:
         command += map(nvml.uuid, range(8))
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as kubelet:
             assert kubelet.stdout is not None and kubelet.stdout.readline()
-            yield _row("pods", *asyncio.run(_compare(root, nvml, "k8s.pod.name")))
+            yield _row("pods", *asyncio.run(_compare(root, nvml, sink, "k8s.pod.name")))

@@ -1,12 +1,11 @@
 """The CPU time of one scrape of eight GPUs, over a fake library that itself takes none."""
 
 import asyncio
-import os
 import tempfile
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
+from benchmarks.agent_rig import cpu_used
 from benchmarks.harness import Row, cpu_seconds
 from tests.support import harness
 from tests.support.fake_nvml import FakeNvml, users
@@ -18,16 +17,12 @@ async def _scrape(nvml: FakeNvml) -> tuple[float, float]:
     """Seconds in the agent, and in the child."""
     receiver = harness.build("receiver", "nvml", {"library": nvml.library})
     await receiver.once()
-    stat = Path(f"/proc/{users(nvml)[0]}/stat")
-
-    def child_time() -> float:
-        return sum(map(int, stat.read_text().split()[13:15])) / os.sysconf("SC_CLK_TCK")
-
-    agent, child = time.process_time(), child_time()
+    (pid,) = users(nvml)
+    agent, child = time.process_time(), cpu_used(pid)
     for _ in range(SCRAPES):
         await receiver.once()
         receiver.emitted.clear()
-    agent, child = time.process_time() - agent, child_time() - child
+    agent, child = time.process_time() - agent, cpu_used(pid) - child
     await receiver.close()
     return agent / SCRAPES, child / SCRAPES
 
