@@ -37,6 +37,7 @@ class PolicyVersion(msgspec.Struct, kw_only=True):
 
 _CURRENT = Shelf("policy", PolicyVersion)
 _HISTORY = Shelf("policy-version", PolicyVersion)
+IN_FORCE = _CURRENT.scope("")
 
 
 def as_document(policy: Policy) -> dict[str, Any]:

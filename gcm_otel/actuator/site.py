@@ -9,7 +9,7 @@ from gcm_otel.actuator.cluster import Cluster, connect
 from gcm_otel.actuator.config import ActuatorConfig, ClusterConfig, NoScheduler
 from gcm_otel.actuator.errors import Invalid, NotFound
 from gcm_otel.actuator.leadership import Leadership
-from gcm_otel.actuator.policies import put_in_force
+from gcm_otel.actuator.policies import IN_FORCE, put_in_force
 from gcm_otel.actuator.store import Database
 from gcm_otel.schedulers.base import Scheduler
 from gcm_otel.schedulers.hostlist import is_node_name
@@ -36,6 +36,7 @@ class Site:
         for name, cluster in config.clusters.items():
             self._add(name, cluster)
         database.before_write = lambda ledger: put_in_force(ledger, list(self.clusters.values()))
+        database.always_read = [IN_FORCE]
 
     def cluster(self, name: str) -> Cluster:
         """A config that lists no cluster takes any, with no scheduler."""

@@ -12,7 +12,7 @@ from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.peers import hear_peers
 from gcm_otel.actuator.reports import Report, keys_of
 from gcm_otel.actuator.store import Ledger
-from gcm_otel.actuator.store.items import CONTROLS
+from gcm_otel.actuator.store.items import CONTROLS, SILENCES
 from gcm_otel.actuator.store.rows import Key
 from gcm_otel.checks import hook_note
 from gcm_otel.events import Heartbeat
@@ -35,7 +35,8 @@ def rows_read(reports: Sequence[Report]) -> list[Key]:
         if not report.is_from_outside:
             keys += keys_of(report)
             if isinstance(payload, Heartbeat):
-                keys += hook_drains.HEARD.key(cluster, payload.node), CONTROLS.key(cluster, "")
+                keys.append(hook_drains.HEARD.key(cluster, payload.node))
+                keys += CONTROLS.key(cluster, ""), SILENCES.scope(cluster)
     return keys
 
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -62,6 +63,8 @@ class Database:
     def __init__(self, url: str, clock: Callable[[], float] = time.time) -> None:
         self.clock = clock
         self.before_write: Callable[[Ledger], None] = lambda ledger: None
+        self.always_read: Sequence[Key] = ()
+        """What `before_write` reads, to be fetched with the rest."""
         self._inline = url == IN_MEMORY
         self._waiting: list[tuple[_Work, asyncio.Future[Any]]] = []
         self._committer: asyncio.Task[None] | None = None
@@ -156,8 +159,8 @@ class Database:
     def _commit(self, works: list[_Work]) -> tuple[list[Any], bool]:
         try:
             with _outages(), self.transaction() as ledger:
+                ledger.preload(chain(self.always_read, *(work.reads for work in works)))
                 self.before_write(ledger)
-                ledger.preload(key for work in works for key in work.reads)
                 results = [work.run(ledger) for work in works]
             return results, ledger.appended
         except Exception as error:
