@@ -1,6 +1,7 @@
 """Tells systemd how the process is doing (sd_notify). Without systemd it does nothing."""
 
 import asyncio
+import faulthandler
 import logging
 import os
 import socket
@@ -27,6 +28,8 @@ class Notifier:
 
     def __enter__(self) -> "Notifier":
         if self._period:
+            # The watchdog kills by SIGABRT, and the journal then shows where the loop stood.
+            faulthandler.enable(2, all_threads=False)
             self._feed()
         return self
 

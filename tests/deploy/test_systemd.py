@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import shutil
 import signal
 import socket
@@ -125,6 +126,17 @@ def test_the_actuator_is_ready_once_it_listens_and_outlives_a_hangup(tmp_path, s
         actuator.terminate()
         assert systemd.news() == {"STOPPING": "1"}
         assert actuator.wait(30) == 0
+
+
+@by_path
+def test_the_watchdogs_signal_leaves_a_stack_in_the_log(tmp_path, systemd):
+    config = agent_config(tmp_path, f"127.0.0.1:{free_port()}")
+    with process([*GCM_OTEL, "run", "-c", config], tmp_path / "log") as agent:
+        assert "READY" in systemd.news()
+        resource.prlimit(agent.pid, resource.RLIMIT_CORE, (0, 0))
+        agent.send_signal(signal.SIGABRT)
+        assert agent.wait(30) < 0
+    assert "(most recent call first)" in (tmp_path / "log").read_text()
 
 
 async def test_a_loop_that_hangs_starves_the_watchdog(systemd, monkeypatch):
