@@ -34,13 +34,13 @@ class Explanation(msgspec.Struct, kw_only=True):
 
 def explain(repair: Repair, cluster: ClusterConfig) -> Explanation:
     faults = [*repair.faults, *repair.later]
-    hit = [name for fault in faults if (name := job_name(fault.job))]
+    hit = {_scheduler_name(f.job): name for f in faults if (name := job_name(f.job))}
     return Explanation(
         headline=f"{repair.action.capitalize()} {repair.node} for {repair.lead.title}",
         why=list(dict.fromkeys(_why(fault, fault in repair.later) for fault in faults)),
         consent=_consent(repair),
         effect=effect_of(repair.action, cluster),
-        jobs=list(dict.fromkeys([*hit, *repair.jobs])),
+        jobs=[*hit.values(), *(job for job in repair.jobs if job not in hit)],
         status=_status(repair),
     )
 
@@ -60,6 +60,10 @@ def job_name(job: dict[str, str]) -> str | None:
     if JOB_ID in job:
         return f"job {job[JOB_ID]}" + (f" of {job[JOB_USER]}" if JOB_USER in job else "")
     return f"pod {job.get(K8S_NAMESPACE, '')}/{job[K8S_POD]}" if K8S_POD in job else None
+
+
+def _scheduler_name(job: dict[str, str]) -> str:
+    return job.get(JOB_ID) or f"{job.get(K8S_NAMESPACE, '')}/{job.get(K8S_POD)}"
 
 
 def _why(fault: Fault, late: bool) -> str:

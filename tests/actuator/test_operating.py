@@ -69,6 +69,16 @@ def test_every_node_has_a_standing_and_silence_is_not_health(simulate):
     ]
 
 
+def test_a_job_that_was_hit_and_still_runs_is_named_once(simulate):
+    sim = simulate()
+    sim.nodes["n1"].jobs += ["7", "8"]
+    sim.fault(job={"gcm.job.id": "7", "gcm.job.user": "u1"})
+    sim.approve("n1")
+    for _ in range(4):
+        sim.tick()
+    assert explain(sim.repair(), sim.cluster.config).jobs == ["job 7 of u1", "8"]
+
+
 def test_an_escalation_explains_itself_and_shows_on_the_ladder(simulate):
     sim = simulate()
     for _ in range(2):
