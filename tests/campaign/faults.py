@@ -81,7 +81,7 @@ def _full_disk(daemon, draw):
     if daemon is draw.fleet.actuator:  # Else it would write over its old journal.
         draw.fleet.sqlite("PRAGMA wal_checkpoint(TRUNCATE)")
     with _for(draw.seconds, daemon.disk.free):
-        return daemon.disk.fill() and _soon(lambda: complaints() > before, 3)
+        return _soon(daemon.disk.fill, 2) and _soon(lambda: complaints() > before, 3)
 
 
 def _clock_jump(daemon, draw):
