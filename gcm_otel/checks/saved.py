@@ -23,8 +23,11 @@ class _Saved(Check, kw_only=True):
 def saved_check(checks: Sequence[Check], file: IO[bytes]) -> Check:
     if len(checks) != 1 or not isinstance(check := checks[0], DcgmDiag | NcclTest):
         raise InputError("--from takes the output of one check: name dcgm or nccl")
-    if len(data := file.read(MAX_OUTPUT + 1)) > MAX_OUTPUT:
-        raise InputError(f"--from takes {MAX_OUTPUT >> 20} MiB at most")
+    data = bytearray()
+    while block := file.read(1 << 20):  # One read of the most would reserve all of it.
+        data += block
+        if len(data) > MAX_OUTPUT:
+            raise InputError(f"--from takes {MAX_OUTPUT >> 20} MiB at most")
     # Windows editors add a byte-order mark, and PowerShell's `>` writes UTF-16.
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", "replace")
