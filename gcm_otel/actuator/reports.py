@@ -12,10 +12,10 @@ from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.errors import Invalid, TooLarge
 from gcm_otel.actuator.model import Fault, NodeRecord, Origin
 from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.store.batches import Key
 from gcm_otel.actuator.store.fleet import alert_key, node_key
 from gcm_otel.actuator.store.repairs import current_repairs_key
 from gcm_otel.actuator.store.requests import request_key
-from gcm_otel.actuator.store.rows import Key
 from gcm_otel.actuator.transitions import rate, reconsider
 from gcm_otel.conventions import CLUSTER
 from gcm_otel.events import Alert, Health, Heartbeat, RepairOutcome, RepairRequest

@@ -12,8 +12,8 @@ from gcm_otel.actuator.cluster import Cluster
 from gcm_otel.actuator.peers import hear_peers
 from gcm_otel.actuator.reports import Report, keys_of
 from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.store.batches import Key
 from gcm_otel.actuator.store.items import CONTROLS, SILENCES
-from gcm_otel.actuator.store.rows import Key
 from gcm_otel.checks import hook_note
 from gcm_otel.events import Heartbeat
 

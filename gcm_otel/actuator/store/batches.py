@@ -4,7 +4,8 @@ PostgreSQL gets a batch as one JSON parameter: the text is then the same for any
 it is planned once, and the driver does no work for each row.
 """
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
@@ -28,18 +29,28 @@ class Lookup:
     """Unset where `by` is the primary key."""
 
 
-def look_up(
-    connection: Connection, lookup: Lookup, keys: Sequence[tuple[str, ...]]
-) -> list[list[Any]]:
-    """What the rows of each key give."""
-    dialect = connection.dialect.name
-    if len(keys) == 1:
-        rows = connection.exec_driver_sql(_select_one(lookup, dialect), keys[0]).all()
-        return [[row[0] for row in rows]]
-    found: list[list[Any]] = [[] for _ in keys]
-    rows = connection.exec_driver_sql(_select_many(lookup, dialect), (to_json(keys),)).all()
-    for position, value in rows:
-        found[position].append(value)
+Key = tuple[Lookup, tuple[str, ...]]
+
+
+def look_up(connection: Connection, key: Key) -> list[Any]:
+    """What the key's rows give."""
+    lookup, values = key
+    rows = connection.exec_driver_sql(_select_one(lookup, connection.dialect.name), values).all()
+    return [row[0] for row in rows]
+
+
+def look_up_all(connection: Connection, keys: Iterable[Key]) -> dict[Key, list[Any]]:
+    """The same for many keys, of any lookups, in one statement."""
+    found: dict[Key, list[Any]] = {key: [] for key in keys}
+    wanted: defaultdict[Lookup, list[tuple[str, ...]]] = defaultdict(list)
+    for lookup, values in found:
+        wanted[lookup].append(values)
+    lookups = tuple(sorted(wanted, key=id))  # In any fixed order, so that the text recurs.
+    statement = _select_many(lookups, connection.dialect.name)
+    rows = connection.exec_driver_sql(statement, tuple(to_json(wanted[one]) for one in lookups))
+    for part, position, value, _ in rows.all():
+        lookup = lookups[part]
+        found[lookup, wanted[lookup][position]].append(value)
     return found
 
 
@@ -67,20 +78,27 @@ def _select_one(lookup: Lookup, dialect: str) -> str:
 
 
 @cache
-def _select_many(lookup: Lookup, dialect: str) -> str:
-    """CROSS JOIN and OFFSET keep each planner from scanning the table in place of its index."""
+def _select_many(lookups: tuple[Lookup, ...], dialect: str) -> str:
+    parts = (f"SELECT {n}, {_rows_of(lookup, dialect)}" for n, lookup in enumerate(lookups))
+    return f"{' UNION ALL '.join(parts)} ORDER BY 4"
+
+
+def _rows_of(lookup: Lookup, dialect: str) -> str:
+    """Each key's position, what a row of it gives, and that row's rank.
+
+    CROSS JOIN and OFFSET keep each planner from scanning the table in place of its index.
+    """
     table, parts = lookup.table.name, range(len(lookup.by))
-    order = f" ORDER BY t.{lookup.order}" if lookup.order else ""
+    rank = f"row_number() OVER (ORDER BY t.{lookup.order})" if lookup.order else "0"
+    columns = f"t.{lookup.gives}, {rank}"
     if dialect == "sqlite":
         fits = _fits(lookup, [f"json_extract(k.value, '$[{n}]')" for n in parts])
-        source = f"json_each(?) k CROSS JOIN {table} t WHERE {fits}"
-        return f"SELECT k.key, t.{lookup.gives} FROM {source}{order}"
+        return f"k.key, {columns} FROM json_each(?) k CROSS JOIN {table} t WHERE {fits}"
     fits = _fits(lookup, [f"k.value ->> {n}" for n in parts])
-    source = (
-        "jsonb_array_elements(%s::jsonb) WITH ORDINALITY k, "
+    return (
+        f"k.ordinality - 1, {columns} FROM jsonb_array_elements(%s::jsonb) WITH ORDINALITY k, "
         f"LATERAL (SELECT * FROM {table} t WHERE {fits} OFFSET 0) t"
     )
-    return f"SELECT k.ordinality - 1, t.{lookup.gives} FROM {source}{order}"
 
 
 def _fits(lookup: Lookup, values: list[str]) -> str:

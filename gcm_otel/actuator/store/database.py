@@ -28,8 +28,8 @@ from sqlalchemy.exc import (
 )
 
 from gcm_otel.actuator.errors import Unavailable
+from gcm_otel.actuator.store.batches import Key
 from gcm_otel.actuator.store.ledger import Ledger
-from gcm_otel.actuator.store.rows import Key
 from gcm_otel.errors import InputError
 
 T = TypeVar("T")

@@ -3,8 +3,8 @@
 from sqlalchemy import func, select
 
 from gcm_otel.actuator.model import NodeRecord
-from gcm_otel.actuator.store.batches import Lookup, to_json
-from gcm_otel.actuator.store.rows import Key, Rows, Where, matching
+from gcm_otel.actuator.store.batches import Key, Lookup, to_json
+from gcm_otel.actuator.store.rows import Rows, Where, matching
 from gcm_otel.actuator.store.schema import alerts, nodes
 from gcm_otel.events import Alert
 

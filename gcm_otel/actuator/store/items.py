@@ -7,8 +7,8 @@ import msgspec
 from sqlalchemy import delete
 
 from gcm_otel.actuator.model import Controls, Machine, Silence
-from gcm_otel.actuator.store.batches import Lookup, to_json
-from gcm_otel.actuator.store.rows import Key, Rows
+from gcm_otel.actuator.store.batches import Key, Lookup, to_json
+from gcm_otel.actuator.store.rows import Rows
 from gcm_otel.actuator.store.schema import items
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from sqlalchemy import bindparam, func, literal_column, select, true, union, upd
 
 from gcm_otel.actuator.model import Repair, Run, State, Step
 from gcm_otel.actuator.store.audit import AuditBook
-from gcm_otel.actuator.store.batches import Lookup, to_json
-from gcm_otel.actuator.store.rows import Key, Where, matching
+from gcm_otel.actuator.store.batches import Key, Lookup, to_json
+from gcm_otel.actuator.store.rows import Where, matching
 from gcm_otel.actuator.store.schema import repairs, runs
 from gcm_otel.schedulers.base import Cordon
 

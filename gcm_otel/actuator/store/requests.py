@@ -6,8 +6,8 @@ from typing import Literal
 from sqlalchemy import bindparam, select, update
 
 from gcm_otel.actuator.model import Fault
-from gcm_otel.actuator.store.batches import Lookup
-from gcm_otel.actuator.store.rows import Key, Rows
+from gcm_otel.actuator.store.batches import Key, Lookup
+from gcm_otel.actuator.store.rows import Rows
 from gcm_otel.actuator.store.schema import requests
 from gcm_otel.events import RepairOutcome
 

@@ -12,12 +12,11 @@ import msgspec
 from sqlalchemy import ColumnElement, Connection, Executable, Table, delete
 
 from gcm_otel.actuator.store import batches
-from gcm_otel.actuator.store.batches import Lookup, Row
+from gcm_otel.actuator.store.batches import Key, Row
 
 T = TypeVar("T")
 Where = Mapping[str, Collection[str]]
 """The values allowed in each of some columns."""
-Key = tuple[Lookup, tuple[str, ...]]
 
 MAX_UNWRITTEN_BYTES = 2 << 20
 
@@ -47,14 +46,10 @@ class Rows:
         self._unwritten_bytes = 0
 
     def preload(self, keys: Iterable[Key]) -> None:
-        """Fetch in a few queries what would else take one for each key."""
-        wanted: defaultdict[Lookup, list[tuple[str, ...]]] = defaultdict(list)
-        for lookup, values in set(keys) - self._known.keys():
-            wanted[lookup].append(values)
-        for lookup, some in wanted.items():
-            if len(some) > 1:  # One alone can wait until it is certain to be needed.
-                found = batches.look_up(self._with(lookup.table), lookup, some)
-                self._known.update(zip([(lookup, values) for values in some], found, strict=True))
+        """Fetch in one query what would else take one for each key."""
+        wanted = set(keys) - self._known.keys()
+        if len(wanted) > 1:  # For one, the plain query is cheaper.
+            self._known |= batches.look_up_all(self.connection, wanted)
 
     def delete(
         self, table: Table, condition: ColumnElement[bool], values: list[Row] | None = None
@@ -74,11 +69,10 @@ class Rows:
 
     def _look_up(self, key: Key) -> list[Any]:
         if (found := self._known.get(key)) is None:
-            lookup, values = key
+            lookup = key[0]
             # An unwritten row is known by its primary key, so none can be what is sought here.
             connection = self._with(lookup.table) if lookup.order else self._connection
-            [found] = batches.look_up(connection, lookup, [values])
-            self._known[key] = found
+            found = self._known[key] = batches.look_up(connection, key)
         return found
 
     def _one(self, kind: type[T], key: Key) -> T | None:
