@@ -22,7 +22,7 @@ from tests.support.harness import GCM_OTEL, REPOSITORY, listening, process, wait
 
 FAULTS = 100
 STORM_RECORDS_PER_SECOND = 2_000
-CLIENTS, NODES, ROUNDS = 64, 2_000, 3
+CLIENTS, NODES, ROUNDS = 64, 2_000, 10
 
 
 def measure() -> Iterator[Row]:
