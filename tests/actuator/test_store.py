@@ -163,6 +163,18 @@ async def test_a_write_that_fails_leaves_nothing_and_spares_those_of_its_commit(
     assert await database.read(lambda ledger: ledger.nodes({})) == [record("n1")]
 
 
+async def test_under_load_a_commit_takes_the_writes_that_are_still_arriving(database, monkeypatch):
+    monkeypatch.setattr("gcm_otel.actuator.store.database.GATHER_SECONDS", 3600)
+
+    async def arrive(turns):
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        return await database.write(lambda ledger: ledger)
+
+    await asyncio.gather(arrive(0), arrive(0))
+    assert len(set(await asyncio.gather(*map(arrive, range(0, 90, 3))))) == 1
+
+
 async def test_a_follower_reads_only_once_past_what_its_filter_leaves_out(database, monkeypatch):
     starts, events = [], Ledger.events
     monkeypatch.setattr(

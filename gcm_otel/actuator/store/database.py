@@ -37,6 +37,9 @@ T = TypeVar("T")
 IN_MEMORY = "sqlite://"
 MAX_WAITING_WRITES = 20_000
 WRITES_PER_COMMIT = 256
+GATHER_SECONDS = 0.05
+_QUIET_TURNS = 10
+"""A request takes several turns of the event loop to get from its socket to its write."""
 _WRITE_LOCK = 0x67636D  # Any number that no other application takes as its advisory lock.
 _READ_ONLY = "25006"
 _BEGIN = {
@@ -68,6 +71,8 @@ class Database:
         self._inline = url == IN_MEMORY
         self._waiting: list[tuple[_Work, asyncio.Future[Any]]] = []
         self._committer: asyncio.Task[None] | None = None
+        self._busy = False
+        """Whether the last commit was shared."""
         self._writer = ThreadPoolExecutor(1, "database-writer")
         self._readers = ThreadPoolExecutor(4, "database-reader")
         self.appended = asyncio.Event()
@@ -144,8 +149,12 @@ class Database:
         return await asyncio.get_running_loop().run_in_executor(threads, call)
 
     async def _commit_waiting(self) -> None:
-        while group := self._waiting[:WRITES_PER_COMMIT]:
+        while self._waiting:
+            if self._busy:
+                await self._gather()
+            group = self._waiting[:WRITES_PER_COMMIT]
             del self._waiting[:WRITES_PER_COMMIT]
+            self._busy = len(group) > 1
             works = [work for work, _ in group]
             outcomes, appended = await self._on(self._writer, partial(self._commit, works))
             for (_, future), outcome in zip(group, outcomes, strict=True):
@@ -155,6 +164,15 @@ class Database:
             if appended:
                 self.appended.set()
                 self.appended = asyncio.Event()
+
+    async def _gather(self) -> None:
+        """Let the requests that are arriving join. It waits only while the loop has such work."""
+        quiet, until = 0, time.monotonic() + GATHER_SECONDS
+        while quiet < _QUIET_TURNS and time.monotonic() < until:
+            if (waiting := len(self._waiting)) >= WRITES_PER_COMMIT:
+                return
+            await asyncio.sleep(0)
+            quiet = quiet + 1 if len(self._waiting) == waiting else 0
 
     def _commit(self, works: list[_Work]) -> tuple[list[Any], bool]:
         try:
