@@ -7,9 +7,11 @@ import os
 import random
 import subprocess
 import tempfile
+import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
@@ -17,7 +19,7 @@ from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportM
 from benchmarks.agent_rig import KINDS, Node, Sink, cpu_used, memory, serving
 from benchmarks.bench_encode import RESOURCE, sdk_metrics
 from benchmarks.bench_scan import XIDS
-from benchmarks.harness import Row, cpu_seconds
+from benchmarks.harness import Row
 from gcm_otel.component import ScraperConfig
 from gcm_otel.receivers.kmsg.receiver import FAULTS
 from gcm_otel.signals import Batch, Kind, Metric, Series
@@ -27,8 +29,9 @@ from tests.support.harness import process, wait_for
 
 GCM = SERVERS / "gcm/bin"
 PACE = 0.04
-"""Seconds between timed scrapes, and between GCM's cycles: enough for the caches to cool."""
-ROUNDS, SCRAPES_PER_ROUND = 5, 50
+"""Seconds between timed scrapes, and between each baseline's cycles. The caches cool, as they do
+between real scrapes, which can triple the time of a short piece of work."""
+ROUNDS, PER_ROUND = 5, 50
 SOAK_SCRAPES = int(os.environ.get("BENCH_SCRAPES", "3000"))
 SOAK_XIDS = 1_000_000
 SCRAPES_PER_JOB = 100
@@ -57,25 +60,45 @@ def _points(sink: Sink) -> Batch:
     return batch
 
 
-def _gcm(folder: Path, sink: Sink) -> tuple[float, float]:
-    """CPU seconds of an export cycle, and the PSS of `gcm nvml_monitor`."""
-    (tools := folder / "bin").mkdir(parents=True)
-    (tools / "free").write_text("#!/bin/sh\nprintf 'total used\\nMem: 2 1\\n'\n")
-    (tools / "free").chmod(0o755)
-    # Its GPUs are idle, since it would call sudo to learn the job of each process.
-    env = {**FakeNvml(folder).env, "PATH": str(tools)}
-    options = ["--cluster", "bench", "--log-folder", str(folder), "--sink", "otel"]
-    options += ["-o", f"otel_endpoint={sink.url}", "-o", "otel_timeout=5"]
-    options += ["--push-interval", "1", "--collect-interval", "1", "--interval", "1"]
-    script = Path(__file__).with_name("gcm_cycle.py")
-    timing = map(str, (ROUNDS, SCRAPES_PER_ROUND, PACE))
-    sink.requests.clear()
-    cycle = float(subprocess.check_output([GCM / "python", script, *timing, *options], env=env))
-    assert min(sink.requests["/v1/logs"], sink.requests["/v1/metrics"]) > 50, "GCM sent too little"
-    sink.requests.clear()
-    with process([GCM / "gcm", "nvml_monitor", *options], folder / "gcm.log", env) as monitor:
-        wait_for(lambda: sink.requests["/v1/logs"])
-        return cycle, memory(monitor.pid)
+class _Gcm:
+    """Meta's GCM over eight fake GPUs, sending to a sink of its own."""
+
+    def __init__(self, folder: Path, sink: Sink) -> None:
+        (tools := folder / "bin").mkdir(parents=True)
+        (tools / "free").write_text("#!/bin/sh\nprintf 'total used\\nMem: 2 1\\n'\n")
+        (tools / "free").chmod(0o755)
+        self._folder, self._sink = folder, sink
+        # Its GPUs are idle, since it would call sudo to learn the job of each process.
+        self._env = {**FakeNvml(folder).env, "PATH": str(tools)}
+        self._options = ["--cluster", "bench", "--log-folder", str(folder), "--sink", "otel"]
+        self._options += ["-o", f"otel_endpoint={sink.url}", "-o", "otel_timeout=5"]
+        self._options += ["--push-interval", "1", "--collect-interval", "1", "--interval", "1"]
+
+    def export_cycle(self) -> float:
+        """CPU seconds."""
+        script = Path(__file__).with_name("gcm_cycle.py")
+        command = [GCM / "python", script, str(PER_ROUND), str(PACE), *self._options]
+        self._sink.requests.clear()
+        cycle = float(subprocess.check_output(command, env=self._env))
+        sent = min(self._sink.requests[path] for path in ("/v1/logs", "/v1/metrics"))
+        assert sent > PER_ROUND, "GCM sent too little"
+        return cycle
+
+    def monitor_size(self) -> float:
+        self._sink.requests.clear()
+        command = [GCM / "gcm", "nvml_monitor", *self._options]
+        with process(command, self._folder / "gcm.log", self._env) as monitor:
+            wait_for(lambda: self._sink.requests["/v1/logs"])
+            return memory(monitor.pid)
+
+
+def _paced(work: Callable[[], object]) -> float:
+    """CPU seconds of one call in this thread."""
+    started = time.thread_time()
+    for _ in range(PER_ROUND):
+        time.sleep(PACE)
+        work()
+    return (time.thread_time() - started) / PER_ROUND
 
 
 def _per_scrape(node: Node, sink: Sink, count: int, interval: float) -> list[float]:
@@ -105,27 +128,29 @@ def _at_rest(folder: Path, sink: Sink) -> Row:
     return Row(work, f"{cost * 1e3:.1f} ms", "one core", f"{cost / interval:.2%}", "", True)
 
 
-def _costs(folder: Path, sink: Sink) -> Iterator[Row]:
-    node = Node(folder / "steady")
+def _costs(folder: Path, sink: Sink, gcm: _Gcm | None) -> Iterator[Row]:
+    node, rounds = Node(folder / "steady"), []
     with node.agent(sink, f"{PACE}s", f"{PACE}s"):
-        rounds = [_per_scrape(node, sink, SCRAPES_PER_ROUND, PACE) for _ in range(ROUNDS)]
-        agent, child = min(rounds, key=sum)
+        batch = _points(sink)
+        encode = sdk_metrics(RESOURCE, batch)
+        for _ in range(ROUNDS):  # In turns, so that a busy moment hits all three.
+            agent, child = _per_scrape(node, sink, PER_ROUND, PACE)
+            rounds.append((agent + child, child, _paced(encode), gcm.export_cycle() if gcm else 0))
         sizes = [memory(pid) for pid in node.pids]
-    batch, cost, size = _points(sink), agent + child, sum(sizes)
-    sdk = cpu_seconds(sdk_metrics(RESOURCE, batch), calls=3, rounds=ROUNDS)
+    (cost, child, sdk, cycle), size = map(median, zip(*rounds, strict=True)), sum(sizes)
     work = f"A whole scrape, 8 GPUs and 8 rails ({len(batch.series)} points)"
-    took = f"{cost * 1e3:.1f} ms (agent {agent * 1e3:.1f}, child {child * 1e3:.1f})"
+    took = f"{cost * 1e3:.1f} ms (child {child * 1e3:.1f})"
     baseline = f"opentelemetry-sdk, encoding only: {sdk * 1e3:.0f} ms"
     yield Row(work, took, baseline, f"1/{sdk / cost:.1f}", "at most 1/10", 10 * cost <= sdk)
 
     weight = "The agent's memory (PSS)", f"{size:.1f} MiB (child {sizes[1]:.1f})"
-    if not GCM.exists():
+    if gcm is None:
         yield Row(work, took, "Meta's GCM: not installed", "", "at most 1x", False)
         yield Row(*weight, "Meta's GCM: not installed", "", "at most 1.25x", False)
         return
-    cycle, theirs = _gcm(folder / "gcm", sink)
     baseline = f"an export cycle of Meta's GCM {cycle * 1e3:.1f} ms"
     yield Row(work, took, baseline, f"{cost / cycle:.2f}x", "at most 1x", cost <= cycle)
+    theirs = gcm.monitor_size()
     baseline, ratio = f"the monitor of Meta's GCM {theirs:.1f} MiB", size / theirs
     yield Row(*weight, baseline, f"{ratio:.2f}x", "at most 1.25x", ratio <= 1.25)
 
@@ -167,7 +192,8 @@ def _soak(folder: Path, sink: Sink) -> Row:
 
 
 def measure() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder, serving() as sink:
-        yield from _costs(Path(folder), sink)
+    with tempfile.TemporaryDirectory() as folder, serving() as sink, serving() as theirs:
+        gcm = _Gcm(Path(folder, "gcm"), theirs) if GCM.exists() else None
+        yield from _costs(Path(folder), sink, gcm)
         yield _at_rest(Path(folder), sink)
         yield _soak(Path(folder), sink)

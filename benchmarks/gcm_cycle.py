@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 
-def _export_cycle(rounds: int, cycles: int, pace: float, arguments: list[str]) -> float:
+def _export_cycle(cycles: int, pace: float, arguments: list[str]) -> float:
     """What one round of the monitor wrote, written again and flushed. It reads no GPU."""
     from gcm.exporters.otel import Otel
     from gcm.monitoring.cli import nvml_monitor
@@ -27,16 +27,13 @@ def _export_cycle(rounds: int, cycles: int, pace: float, arguments: list[str]) -
         reader.force_flush()
         get_logger_provider().force_flush()
 
-    def mean() -> float:
-        started = time.process_time()
-        for _ in range(cycles):
-            time.sleep(pace)
-            cycle()
-        return (time.process_time() - started) / cycles
-
     cycle()
-    return min(mean() for _ in range(rounds))
+    started = time.process_time()
+    for _ in range(cycles):
+        time.sleep(pace)
+        cycle()
+    return (time.process_time() - started) / cycles
 
 
 if __name__ == "__main__":
-    print(_export_cycle(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]), sys.argv[4:]))
+    print(_export_cycle(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3:]))
