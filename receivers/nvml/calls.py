@@ -23,7 +23,7 @@ UNSUPPORTED = frozenset(
 
 
 class Prepared:
-    """A call of every reading, with its arguments and buffers made once.
+    """A call of every reading, with the arguments after the GPU's handle made once.
 
     pynvml's wrappers make them anew each time, and its structs run Python code for each member:
     together, several times the cost of the call. The tests hold each to what its wrapper passes.
@@ -31,6 +31,7 @@ class Prepared:
 
     def __init__(self, name: str, *arguments: object) -> None:
         self.name, self.arguments = name.encode(), arguments
+        self.key: Hashable = self
         self.function: Callable[..., int] = getattr(pynvml.nvmlLib, name, _not_found)
 
 
@@ -62,13 +63,13 @@ class Calls:
             pass
         return None
 
-    def make(self, call: Prepared) -> bool:
+    def make(self, call: Prepared, handle: object) -> bool:
         """Whether it succeeded. If it is unsupported, it is not made again."""
-        if call in self._unsupported:
+        if call.key in self._unsupported:
             return False
         self._mark(self._index, call.name)
-        if status := call.function(*call.arguments):
-            self._fail(call.name.decode(), status, call)
+        if status := call.function(handle, *call.arguments):
+            self._fail(call.name.decode(), status, call.key)
         return not status
 
     def _fail(self, name: str, status: int, key: Hashable) -> None:

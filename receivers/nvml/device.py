@@ -65,7 +65,7 @@ class Device:
             self._handle = calls.call(pynvml.nvmlDeviceGetHandleByIndex, self.index)
             if self._handle is None:
                 return None
-            self._prepare(self._handle)
+            self._fields, self._processes = Fields(self._handle), Processes(self._handle)
         handle = self._handle
         if self._gpu is None:
             info = calls.call(pynvml.nvmlDeviceGetPciInfo, handle)
@@ -88,14 +88,9 @@ class Device:
             self._watched = self._xids.add(calls, handle, self._gpu.pci)
         return self._gpu
 
-    def _prepare(self, handle: object) -> None:
-        self._mig_mode = [queries.Asking(queries.MIG_MODE, handle)]
-        self._queries = [queries.Asking(query, handle) for query in queries.QUERIES]
-        self._fabric = [queries.Asking(query, handle) for query in queries.FABRIC]
-        self._fields, self._processes = Fields(handle), Processes(handle)
-
     def _measure(self, calls: Calls, gpu: Gpu, reading: GpuReading) -> bool:
-        queries.ask(self._mig_mode, calls, reading)
+        handle, askings = self._handle, queries.prepared()
+        queries.ask(askings.mig_mode, calls, handle, reading)
         mode = reading.mig_enabled
         switched = None not in (mode, self._mig_enabled) and mode != self._mig_enabled
         self._mig_enabled = self._mig_enabled if mode is None else mode
@@ -104,12 +99,12 @@ class Device:
             self._unsupported.clear()
             self._fields.ask_afresh()
         self._fields.read(calls, reading)
-        answered = queries.ask(self._queries, calls, reading)
+        answered = queries.ask(askings.values, calls, handle, reading)
         for field, cause in _RETIRED:
-            pages = calls.call(pynvml.nvmlDeviceGetRetiredPages, self._handle, cause, key=field)
+            pages = calls.call(pynvml.nvmlDeviceGetRetiredPages, handle, cause, key=field)
             if pages is not None:
                 setattr(reading, field, len(pages))
-        reading.fabric = queries.fabric(self._fabric, calls)
+        reading.fabric = queries.fabric(askings.fabric, calls, handle)
         instances = self._mig_instances(calls) if mode else None if mode is None else []
         reading.mig = instances or []
         reading.gpu = replace(

@@ -56,13 +56,13 @@ class FieldArray:
         self._array = (pynvml.c_nvmlFieldValue_t * len(fields))()
         for entry, (number, scope) in zip(self._array, fields, strict=True):
             entry.fieldId, entry.scopeId = number, scope
-        self.call = Prepared("nvmlDeviceGetFieldValues", self._handle, len(fields), self._array)
+        self.call = Prepared("nvmlDeviceGetFieldValues", len(fields), self._array)
         self._unpack = _entries(len(fields)).unpack
         self._last: tuple[tuple[int, ...], dict[Field, float]] | None = None
 
     def read(self, calls: Calls) -> dict[Field, float]:
         """Leave the result unchanged: it is given again for as long as the answer is the same."""
-        if not self._fields or not calls.make(self.call):
+        if not self._fields or not calls.make(self.call, self._handle):
             return {}
         numbers = self._unpack(self._array)
         if self._last is not None and self._last[0] == numbers:

@@ -22,7 +22,7 @@ class Processes:
     def _reserve(self, room: int) -> None:
         array = (pynvml.c_nvmlProcessInfo_v3_t * room)()
         name = "nvmlDeviceGetComputeRunningProcesses_v3"
-        self.call = Prepared(name, self._handle, byref(self._count), array)
+        self.call = Prepared(name, byref(self._count), array)
         self._rows: list[tuple[Any, Any]] = [
             (cell(row, "pid"), cell(row, "gpuInstanceId")) for row in array
         ]
@@ -30,7 +30,7 @@ class Processes:
     def read(self, calls: Calls) -> tuple[GpuProcess, ...] | None:
         for _ in range(3):
             self._count.value = len(self._rows)
-            if calls.make(self.call):
+            if calls.make(self.call, self._handle):
                 rows = self._rows[: self._count.value]
                 return tuple([GpuProcess(pid.value, instance_id(gi.value)) for pid, gi in rows])
             if not len(self._rows) < self._count.value <= 2**16:

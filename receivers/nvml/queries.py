@@ -1,5 +1,7 @@
 """The values that take one NVML call each."""
 
+import sys
+import threading
 from collections.abc import Callable, Iterable
 from ctypes import Structure, byref, c_uint, c_ulonglong
 from functools import partial
@@ -81,19 +83,38 @@ FABRIC = (
 
 
 class Asking(Prepared):
-    """A query, prepared for one GPU."""
+    """A query, with the buffers for its answer."""
 
-    def __init__(self, query: Query, handle: object) -> None:
+    def __init__(self, query: Query) -> None:
         outputs = [make() for make in query.outputs]
-        super().__init__(f"nvmlDeviceGet{query.name}", handle, *query.inputs, *map(byref, outputs))
+        super().__init__(f"nvmlDeviceGet{query.name}", *query.inputs, *map(byref, outputs))
+        self.key = f"{query.name}{query.inputs}"
         self.cells = [cell(outputs[0], member) for member in query.members.split()] or outputs
-        self.targets = list(zip(query.fields.split(), self.cells, strict=False))
+        self.targets = list(zip(map(sys.intern, query.fields.split()), self.cells, strict=False))
         self.first, self.scale = self.targets[0][0], query.scale
         self._memory, self._fresh = memoryview(outputs[0]).cast("B"), bytes(outputs[0])
 
-    def answered(self, calls: Calls) -> bool:
+    def answered(self, calls: Calls, handle: object) -> bool:
         self._memory[:] = self._fresh  # A struct's inputs, such as its version, need not survive.
-        return calls.make(self)
+        return calls.make(self, handle)
+
+
+class Askings(NamedTuple):
+    mig_mode: list[Asking]
+    values: list[Asking]
+    fabric: list[Asking]
+
+
+_threads = threading.local()
+
+
+def prepared() -> Askings:
+    """All GPUs share these, but each thread has its own: a call that was stuck may yet answer."""
+    if not hasattr(_threads, "askings"):
+        groups = ([MIG_MODE], QUERIES, FABRIC)
+        _threads.askings = Askings(*([Asking(query) for query in group] for group in groups))
+    askings: Askings = _threads.askings
+    return askings
 
 
 def cell(struct: Structure, member: str) -> Any:
@@ -103,20 +124,20 @@ def cell(struct: Structure, member: str) -> Any:
     return kind.from_buffer(struct, getattr(layout, member).offset)
 
 
-def ask(queries: Iterable[Asking], calls: Calls, reading: GpuReading) -> bool:
+def ask(queries: Iterable[Asking], calls: Calls, handle: object, reading: GpuReading) -> bool:
     """Fill the reading. Returns whether the GPU answered any of them."""
     answered = False
     for query in queries:
-        if getattr(reading, query.first) is None and query.answered(calls):
+        if getattr(reading, query.first) is None and query.answered(calls, handle):
             answered = True
             for field, number in query.targets:
                 store(reading, field, number.value, query.scale)
     return answered
 
 
-def fabric(queries: Iterable[Asking], calls: Calls) -> FabricState | None:
+def fabric(queries: Iterable[Asking], calls: Calls, handle: object) -> FabricState | None:
     for query in queries:
-        if query.answered(calls):
+        if query.answered(calls, handle):
             return fabric_state(*[number.value for number in query.cells])
     return None
 

@@ -33,7 +33,7 @@ def on_the_stack(argument):
 
 
 def passed(call):
-    return call.name.decode(), [on_the_stack(argument) for argument in call.arguments]
+    return call.name.decode(), [on_the_stack(argument) for argument in (HANDLE, *call.arguments)]
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_query(query, wrapped):
         WRAPPERS[query.name]()
     else:
         getattr(pynvml, f"nvmlDeviceGet{query.name}")(HANDLE, *query.inputs)
-    assert passed(queries.Asking(query, HANDLE)) == tuple(wrapped)
+    assert passed(queries.Asking(query)) == tuple(wrapped)
 
 
 def test_the_fields(wrapped):
