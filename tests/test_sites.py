@@ -60,3 +60,9 @@ def test_a_fault_reaches_the_actuator_and_top_with_its_job(tmp_path, name, actio
             assert f"needs {action}, job 81234)" in shown
             assert ("\n3   alert " in shown, "\n2   ok " in shown) == (True, True)
             agent.kill()  # Or it would wait for the backends that are away.
+
+
+def test_a_pod_may_have_an_ipv6_address():
+    config = REPOSITORY / "configs/sites/kubernetes-node.yaml"
+    done = gcm_otel("validate", "-c", config, env={"POD_IP": "fd00::1"})
+    assert (done.returncode, done.stderr) == (0, "")

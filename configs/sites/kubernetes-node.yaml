@@ -19,7 +19,7 @@ processors:
 
 exporters:
   prometheus:
-    listen: ${env:POD_IP:-127.0.0.1}:9469
+    listen: "[${env:POD_IP:-127.0.0.1}]:9469"
   actuator:
     endpoint: ${env:GCM_ACTUATOR:-http://gcm-otel-actuator:9470}
     token_file: /etc/gcm-otel/agent.token
