@@ -1,8 +1,6 @@
 """A /metrics page for Prometheus to scrape."""
 
 import asyncio
-import os
-import socket
 import time
 from typing import Literal
 
@@ -11,7 +9,7 @@ from aiohttp import web
 from gcm_otel.component import Exporter, ExporterConfig
 from gcm_otel.config import Address
 from gcm_otel.config.tls import ServerTls
-from gcm_otel.errors import ComponentError
+from gcm_otel.serving import serving
 from gcm_otel.signals import Batch, Event
 
 from .dcgm import DcgmView
@@ -46,23 +44,9 @@ class PrometheusExporter(Exporter[Config]):
     async def run(self) -> None:
         app = web.Application()
         app.add_routes([web.get("/metrics", self._metrics), web.get("/", self._index)])
-        runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.5)
-        await runner.setup()
-        try:
-            await self._listen(runner)
+        async with serving(app, self.config.listen, self._tls, shutdown_timeout=0.5):
             self.status.ok()
             await asyncio.Event().wait()
-        finally:
-            await runner.cleanup()
-
-    async def _listen(self, runner: web.AppRunner) -> None:
-        address = self.config.listen
-        try:
-            await web.TCPSite(runner, address.host, address.port, ssl_context=self._tls).start()
-        except OSError as error:
-            plain = error.errno and not isinstance(error, socket.gaierror)
-            cause = os.strerror(error.errno or 0) if plain else error.strerror or str(error)
-            raise ComponentError(f"cannot listen on {address}: {cause.lower()}") from None
 
     async def _metrics(self, request: web.Request) -> web.Response:
         body = self._page.render(time.monotonic())

@@ -3,13 +3,9 @@
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
-
-from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from gcm_otel.actuator import policies
 from gcm_otel.actuator.access import Keyring, generate_tokens
@@ -24,8 +20,9 @@ from gcm_otel.actuator.site import Site
 from gcm_otel.actuator.store import Database
 from gcm_otel.actuator.telemetry import wanted_signals
 from gcm_otel.actuator.webhooks import Webhook
-from gcm_otel.config import Address, SettingError
+from gcm_otel.config import SettingError
 from gcm_otel.errors import InputError, explain
+from gcm_otel.serving import CannotListen, serving
 
 log = logging.getLogger(__name__)
 
@@ -33,19 +30,6 @@ STOP_GRACE = 5.0
 """How long running steps get to finish, so that a restart seldom leaves a result unknown."""
 
 Duty = Callable[[], Awaitable[None]]
-
-
-def _is_our_failure(record: logging.LogRecord) -> bool:
-    """Malformed HTTP has had its 400, and anyone can send it, so it must not fill the log."""
-    error = record.exc_info[1] if record.exc_info else None
-    if isinstance(error, HttpProcessingError | web.RequestPayloadError):
-        log.debug("%s: malformed HTTP: %s", record.getMessage(), type(error).__name__)
-        return False
-    return True
-
-
-_http_log = log.getChild("http")
-_http_log.addFilter(_is_our_failure)
 
 
 @contextlib.asynccontextmanager
@@ -70,22 +54,12 @@ async def running(config: ActuatorConfig, state_dir: Path) -> AsyncIterator[tupl
         for cluster in site.clusters.values():
             await database.write(partial(policies.adopt_file, cluster=cluster))
         # Bodies are inflated by us, under a limit.
-        runner = web.AppRunner(
-            application(site),
-            logger=_http_log,
-            access_log=None,
-            auto_decompress=False,
-            shutdown_timeout=5,
-        )
-        await runner.setup()
-        stack.push_async_callback(runner.cleanup)
-        host, port = config.listen.host, config.listen.port
+        options = {"auto_decompress": False, "shutdown_timeout": 5}
         try:
-            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=2048).start()
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else explain(error)
-            raise InputError(f"cannot listen on {config.listen}: {cause}") from None
-        url = f"{'https' if tls else 'http'}://{Address(host, runner.addresses[0][1])}"
+            api = serving(application(site), config.listen, tls, **options)
+            url = await stack.enter_async_context(api)
+        except CannotListen as error:
+            raise InputError(str(error)) from None
         log.info("the actuator is listening on %s", url)
         await stack.enter_async_context(_duties(site, [*outlets, Bisector(site, state_dir).run]))
         yield site, url

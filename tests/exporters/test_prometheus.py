@@ -16,7 +16,7 @@ from gcm_otel.runtime.isolation import supervise
 from gcm_otel.signals import Kind, Metric
 from tests.exporters.samples import certificates, gpus, one_point
 from tests.support.backends import promtool_complaints
-from tests.support.harness import build, eventually, listening
+from tests.support.harness import build, eventually, free_port, listening
 
 TARGET = 'instance="n001",job="research/gcm-otel"'
 
@@ -112,3 +112,17 @@ async def test_a_port_in_use_is_reported_and_taken_once_free(tmp_path):
     serving.cancel()
     await asyncio.wait([serving])
     assert not listening(port)
+
+
+async def test_what_is_not_http_is_refused_and_not_logged(caplog):
+    port = free_port()
+    exporter = build("exporter", "prometheus", {"listen": f"127.0.0.1:{port}"})
+    serving = asyncio.create_task(exporter.run())
+    await eventually(lambda: listening(port))
+    reader, writer = await asyncio.open_connection("127.0.0.1", port)
+    writer.write(b"GET /metrics HTTP/1.1\r\nContent-Length: x\r\n\r\n")
+    assert b" 400 " in await reader.readline()
+    writer.close()
+    serving.cancel()
+    await asyncio.wait([serving])
+    assert not caplog.records
