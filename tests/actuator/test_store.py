@@ -12,6 +12,7 @@ from sqlalchemy.exc import IntegrityError
 
 from gcm_otel.actuator.model import Fault, NodeRecord, Origin, Repair, State
 from gcm_otel.actuator.store import Database, Ledger
+from gcm_otel.actuator.store.database import _connect
 from gcm_otel.actuator.store.fleet import node_key
 from gcm_otel.actuator.store.items import LEASES, Lease
 from gcm_otel.actuator.store.repairs import current_repairs_key
@@ -210,3 +211,12 @@ async def test_a_write_sees_the_one_that_it_waited_for_whatever_the_servers_defa
         await eventually(lambda: watcher.execute(waiting).fetchall())
     assert await seen == record("n1")
     await asyncio.gather(one.close(), other.close())
+
+
+async def test_options_in_the_url_join_ours():
+    url = shared_postgres().new_database() + "?options=-c%20application_name%3Dsite"
+    engine = _connect(url)
+    with engine.connect() as connection:
+        names = "application_name", "statement_timeout"
+        assert [connection.exec_driver_sql(f"SHOW {n}").scalar() for n in names] == ["site", "1min"]
+    engine.dispose()

@@ -210,14 +210,17 @@ def _connect(url: str) -> Engine:
 
 
 def _postgresql(url: str) -> Engine:
+    address = sqlalchemy.make_url(url).set(drivername="postgresql+psycopg")
+    given = address.normalized_query
+    # A replica that freezes while it holds the write lock must not stop the others.
+    options = ["-c idle_in_transaction_session_timeout=15s", "-c statement_timeout=60s"]
+    timeouts = {"connect_timeout": 5, "tcp_user_timeout": 30_000}
     engine = sqlalchemy.create_engine(
-        url.replace("postgresql", "postgresql+psycopg", 1),
+        address,
         connect_args={
             "autocommit": True,
-            "connect_timeout": 5,
-            "tcp_user_timeout": 30_000,
-            # A replica that freezes while it holds the write lock must not stop the others.
-            "options": "-c idle_in_transaction_session_timeout=15s -c statement_timeout=60s",
+            "options": " ".join([*options, *given.get("options", ())]),
+            **{name: value for name, value in timeouts.items() if name not in given},
         },
     )
 
