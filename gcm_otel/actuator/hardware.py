@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gcm_otel.actuator.store import Ledger
+from gcm_otel.actuator.store.batches import Key
 from gcm_otel.actuator.store.items import Shelf
 from gcm_otel.events import MAX_GPUS, GpuFacts, Heartbeat
 
@@ -39,9 +40,18 @@ def machines_of(ledger: Ledger, cluster: str, node: str) -> list[Hardware]:
     return ledger.each(_HARDWARE, f"{cluster} {node}")
 
 
+def machine_of(ledger: Ledger, cluster: str, node: str, hardware_id: str) -> Hardware:
+    found = ledger.get(_HARDWARE, f"{cluster} {node}", hardware_id)
+    return found or Hardware(hardware_id=hardware_id)
+
+
+def machine_key(cluster: str, beat: Heartbeat) -> Key:
+    return _HARDWARE.key(f"{cluster} {beat.node}", beat.hardware_id)
+
+
 def remember(ledger: Ledger, cluster: str, beat: Heartbeat) -> None:
     scope, key = f"{cluster} {beat.node}", beat.hardware_id
-    machine = ledger.get(_HARDWARE, scope, key) or Hardware(hardware_id=key)
+    machine = machine_of(ledger, cluster, beat.node, key)
     if beat.boot_id not in machine.boots:
         machine.boots = [*machine.boots, beat.boot_id][-BOOTS_KEPT:]
     if beat.gpus:

@@ -133,8 +133,7 @@ def take_jobs(ledger: Ledger, reports: Sequence[JobReport]) -> None:
 def gpus_of(ledger: Ledger, cluster: str, node: str, machine: str) -> dict[str, list[str]]:
     """The serials, or else UUIDs, that each PCI address has held, the latest first."""
     slots: dict[str, list[str]] = {}
-    for known in hardware.machines_of(ledger, cluster, node):
-        for gpu in known.gpus if known.hardware_id == machine else ():
-            if name := gpu.facts.serial or gpu.facts.uuid:
-                slots.setdefault(gpu.facts.pci, []).append(name)
+    for gpu in hardware.machine_of(ledger, cluster, node, machine).gpus:
+        if name := gpu.facts.serial or gpu.facts.uuid:
+            slots.setdefault(gpu.facts.pci, []).append(name)
     return slots

@@ -87,7 +87,8 @@ def keys_of(report: Report) -> list[Key]:
     if isinstance(payload, Alert):
         return [alert_key(cluster, node, payload.id)]
     if isinstance(payload, Heartbeat):
-        return [node_key(cluster, node)]
+        machine = [hardware.machine_key(cluster, payload)] if payload.gpus else []
+        return [node_key(cluster, node), *machine]
     return [
         node_key(cluster, node),
         alert_key(cluster, node, payload.alert_id),

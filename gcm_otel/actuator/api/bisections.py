@@ -1,14 +1,22 @@
 """`/v1/bisect-sessions`, `/v1/failed-jobs` and `/v1/bisections`."""
 
 from collections.abc import Callable, Sequence
-from datetime import datetime
 from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
 
 from gcm_otel.actuator.access import Right
-from gcm_otel.actuator.api.routing import CLUSTERS, Body, Call, Identifier, Route, Text, respond
+from gcm_otel.actuator.api.routing import (
+    CLUSTERS,
+    Body,
+    Call,
+    Identifier,
+    Moment,
+    Route,
+    Text,
+    respond,
+)
 from gcm_otel.actuator.bisections import model, sessions, trigger
 from gcm_otel.actuator.bisections.model import Bisection, FailedJob
 from gcm_otel.actuator.bisections.sessions import SessionEntry
@@ -18,8 +26,6 @@ from gcm_otel.actuator.policy import DAY
 from gcm_otel.actuator.store import Ledger
 from gcm_otel.bisect.model import Session
 from gcm_otel.schedulers.hostlist import expand, is_node_name
-
-Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class Publication(Body, kw_only=True):
