@@ -229,3 +229,20 @@ def test_the_validation_command_does_not_run_beside_a_job(simulate, tmp_path, en
         sim.nodes["n1"].jobs.clear()
     sim.tick(2 * HOUR)
     assert (sim.state(), ran.exists()) == (state, ends)
+
+
+@pytest.mark.parametrize(("code", "state"), [(0, "done"), (1, "failed")])
+def test_a_validation_counts_while_its_own_pod_is_still_leaving(simulate, tmp_path, code, state):
+    pod = tmp_path / "pod"
+    command = ["sh", "-c", f"touch {pod}; exit {code}"]
+    sim = simulate(AUTOMATIC, validate={"type": "command", "command": command})
+    inspect = sim.scheduler.inspect
+
+    async def see_the_pod(node):
+        sim.nodes[node].jobs = ["pod burn-in"] * pod.exists()
+        return await inspect(node)
+
+    sim.scheduler.inspect = see_the_pod
+    sim.fault()
+    sim.carry_out()
+    assert sim.state() == state

@@ -85,6 +85,7 @@ def validating(repair: Repair, facts: Facts) -> Move:
         return _relapse(repair)
     validation, seen = facts.cluster.validate, facts.seen
     lacking, timeout = facts.objection, validation.timeout
+    checked = facts.outcome_of(Effect.CHECK)
     if seen is None or not seen.responsive or seen.rebooting:
         lacking = "the scheduler to see the node up"
     elif isinstance(validation, ValidateByAgent):
@@ -96,11 +97,11 @@ def validating(repair: Repair, facts: Facts) -> Move:
         lacking = lacking or _agent_doubt(repair, validation, facts)
         if lacking is None:
             return Go(State.REJOINING, "the agent has since reported the node healthy")
-    elif seen.jobs:  # Its faults were withdrawn before the drain, or someone has put it back.
+    elif seen.jobs and checked is None:  # After the command, a job may be its own.
+        # Its faults were withdrawn before the drain, or someone has put it back.
         lacking = f"the end of {listed(seen.jobs)}, which the validation command could disturb"
         timeout = max(timeout, facts.cluster.policy.wait_for_idle.max)
     elif lacking is None:
-        checked = facts.outcome_of(Effect.CHECK)
         if checked is None:
             return Wait(repair.waiting_for or "the validation command", Effect.CHECK)
         if checked.result == "ok":
