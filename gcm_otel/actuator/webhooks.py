@@ -51,7 +51,10 @@ class Webhook:
         headers = signed_headers(self._key, f"evt_{event.sequence}_{int(event.at * 1000)}", body)
         try:
             async with asyncio.timeout(config.timeout):
-                response = await self._client.post(config.url, body, CLOUD_EVENT_TYPE, headers)
+                # The status is the answer. A body that never ends must not undo it.
+                response = await self._client.post(
+                    config.url, body, CLOUD_EVENT_TYPE, headers, limit=0
+                )
         except TimeoutError:
             url = public_url(config.url)
             raise RetryLater(f"{url} did not answer within {config.timeout}") from None

@@ -102,12 +102,13 @@ class HttpClient:
         body: bytes,
         content_type: str = PROTOBUF,
         headers: Mapping[str, str] | None = None,
+        limit: int = MAX_RESPONSE,
     ) -> Response:
         headers = {**self._headers, **_lower(headers), "content-type": content_type}
         if self._compress:
             body = isal_zlib.compress(body, 1, _GZIP)
             headers["content-encoding"] = "gzip"
-        return await self._request("POST", url, headers, body, MAX_RESPONSE)
+        return await self._request("POST", url, headers, body, limit)
 
     async def close(self) -> None:
         """A later call connects again."""

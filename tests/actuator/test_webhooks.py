@@ -72,6 +72,23 @@ def test_a_refused_event_is_sent_again_and_none_overtakes_it(serve, subscriber, 
     assert "hidden" not in caplog.text
 
 
+def test_a_2xx_counts_though_its_body_never_ends(serve):
+    taken, over = [], threading.Event()
+
+    def answer_without_a_length(request, body):
+        taken.append(json.loads(body)["id"])
+        request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        over.wait(60)
+        return 200, b""
+
+    with http_server(answer_without_a_length) as url:
+        api = serve(webhooks={"hook": {"url": url, "secret": SECRET, "timeout": "5s"}})
+        flip(api, "pause", "resume")
+        wait_for(lambda: len(taken) >= 2)
+        over.set()
+    assert taken == [event["id"] for event in audit(api)]
+
+
 def test_a_subscriber_that_hangs_holds_up_no_other(serve, subscriber, caplog):
     hook, over = subscriber(), threading.Event()
     with http_server(lambda *_: (over.wait(30) and 500, b"")) as url:
