@@ -9,6 +9,7 @@ import http.client
 import logging
 import os
 import time
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,7 +54,9 @@ class _Problem(msgspec.Struct):
 
 
 class _Audit(msgspec.Struct):
-    last: str
+    events: list[CloudEvent]
+    last: str | None = None
+    """An earlier release does not send it."""
 
 
 def route(*segments: str) -> str:
@@ -106,7 +109,16 @@ class Client:
 
     def last_event(self) -> int:
         """Unlike the stream's `now`, it can be resumed from before any event has come."""
-        return int(self.get("/v1/audit", _Audit, {"limit": 1}).last)
+
+        def page(after: int) -> _Audit:
+            return self.get("/v1/audit", _Audit, {"after": after, "limit": 1})
+
+        if (last := page(0).last) is not None:
+            return int(last)
+        beyond = 1
+        while page(beyond).events:
+            beyond *= 16
+        return bisect_left(range(beyond), True, key=lambda after: not page(after).events)
 
     def events(self, after: int, query: Query) -> Iterator[CloudEvent]:
         """Without end. Once connected, it outlasts outages and neither skips nor repeats."""

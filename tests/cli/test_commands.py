@@ -1,5 +1,6 @@
 """The commands that call the actuator, against a real one."""
 
+import json
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import trustme
 
 from gcm_otel.client import connect
 from gcm_otel.errors import InputError
+from tests.actuator.subscribers import http_server
 from tests.support.actuator import actuator_config, actuator_process
 from tests.support.harness import GCM_OTEL, process, wait_for
 
@@ -173,6 +175,20 @@ def test_the_client_knows_where_the_audit_ends(start):
     api.request()
     events = api.get("/v1/audit")["events"]
     assert connect().last_event() == int(events[-1]["id"]) > 0
+
+
+@pytest.mark.parametrize("requests", [0, 1, 20])
+def test_the_client_finds_the_end_of_an_audit_that_does_not_tell_it(start, requests):
+    def as_an_earlier_release(request, _):
+        page = api.get(request.path)
+        del page["last"]
+        return 200, json.dumps(page).encode()
+
+    api = start()
+    for number in range(requests):
+        api.request(f"n{number + 1:03}", request_id=str(number))
+    with http_server(as_an_earlier_release) as url:
+        assert connect(url).last_event() == int(api.get("/v1/audit")["last"]) >= requests
 
 
 def test_watch_misses_nothing_that_happened_while_it_was_cut_off(tmp_path):
