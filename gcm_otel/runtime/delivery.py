@@ -139,12 +139,13 @@ class Delivery:
         return not any(lane.size() or lane.dropped.total() for lane in self.lanes)
 
     def _linger(self, batch: Batch) -> float:
-        """No time, unless another source is due about now."""
+        """No time, unless another source is due about now, and the queue has room for it."""
         now, linger = time.monotonic(), min(batch.interval / 8, MAX_LINGER)
         self._due.pop(batch.source, None)
         awaited = any(abs(due - now) < linger for due in self._due.values())
         self._due[batch.source] = now + batch.interval
-        return linger if awaited else 0.0
+        room = len(self._scrapes) < self.exporter.config.max_queued_scrapes
+        return linger if awaited and room else 0.0
 
     async def _send_metrics(self) -> None:
         batches: list[Batch] = []

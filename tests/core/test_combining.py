@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from types import SimpleNamespace
 
+import pytest
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
 
 from gcm_otel.errors import Rejected, RetryLater
@@ -21,9 +22,10 @@ def scrape(source, points=1, interval=3600):
 
 
 @contextlib.asynccontextmanager
-async def delivering(answer=lambda sources: None):
+async def delivering(answer=lambda sources: None, **settings):
     """An OTLP exporter's delivery, and the sources in each request that was taken."""
-    exporter, taken = build("exporter", "otlphttp", {"endpoint": "http://127.0.0.1:1"}), []
+    settings["endpoint"] = "http://127.0.0.1:1"
+    exporter, taken = build("exporter", "otlphttp", settings), []
 
     async def send(request):
         groups = ExportMetricsServiceRequest.FromString(request).resource_metrics
@@ -40,17 +42,20 @@ async def delivering(answer=lambda sources: None):
     lane.cancel()
 
 
-async def test_a_scrape_waits_for_a_source_that_is_due_but_not_for_ever(monkeypatch):
+@pytest.mark.parametrize(("room", "second_round"), [(2, [["a", "b"]]), (1, [["a"], ["b"]])])
+async def test_a_scrape_waits_for_a_source_that_is_due_and_has_room_but_not_for_ever(
+    monkeypatch, room, second_round
+):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(module, "time", clock)
-    async with delivering() as (delivery, taken):
+    async with delivering(max_queued_scrapes=room) as (delivery, taken):
         for now, sources in (0, "ab"), (3600, "ab"), (7200, "a"):  # noqa: B007
             for source in sources:
                 delivery.offer(scrape(source))
                 for _ in range(5):
                     await asyncio.sleep(0)
             await eventually(lambda: not delivery.metrics.size())
-        assert taken == [["a"], ["b"], ["a", "b"], ["a"]] and delivery.metrics.sent == 5
+        assert taken == [["a"], ["b"], *second_round, ["a"]] and delivery.metrics.sent == 5
 
 
 async def test_a_backlog_keeps_its_order_through_an_outage():
