@@ -3,8 +3,9 @@
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from ctypes import Structure, byref, c_uint, c_ulonglong
+from ctypes import Structure, byref, c_uint, c_ulonglong, sizeof
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import pynvml as nv
@@ -86,16 +87,20 @@ class Asking(Prepared):
     """A query, with the buffers for its answer."""
 
     def __init__(self, query: Query) -> None:
-        outputs = [make() for make in query.outputs]
+        blanks = [make() for make in query.outputs]
+        self._fresh = b"".join(map(bytes, blanks))
+        self._memory = memoryview(bytearray(self._fresh))
+        offsets = accumulate(map(sizeof, blanks), initial=0)
+        outputs = [type(blank).from_buffer(self._memory, next(offsets)) for blank in blanks]
         super().__init__(f"nvmlDeviceGet{query.name}", *query.inputs, *map(byref, outputs))
         self.key = f"{query.name}{query.inputs}"
         self.cells = [cell(outputs[0], member) for member in query.members.split()] or outputs
         self.targets = list(zip(map(sys.intern, query.fields.split()), self.cells, strict=False))
         self.first, self.scale = self.targets[0][0], query.scale
-        self._memory, self._fresh = memoryview(outputs[0]).cast("B"), bytes(outputs[0])
 
     def answered(self, calls: Calls, handle: object) -> bool:
-        self._memory[:] = self._fresh  # A struct's inputs, such as its version, need not survive.
+        # The last answer was another GPU's, and may have changed a struct's version.
+        self._memory[:] = self._fresh
         return calls.make(self, handle)
 
 

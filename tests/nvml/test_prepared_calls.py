@@ -1,11 +1,14 @@
 """The calls that go to the library without pynvml's wrappers must pass what the wrappers pass."""
 
 import ctypes
+from types import SimpleNamespace
 
 import pynvml
 import pytest
 
+from gcm_otel.gpu.reading import GpuReading
 from gcm_otel.receivers.nvml import queries
+from gcm_otel.receivers.nvml.calls import Calls
 from gcm_otel.receivers.nvml.fields import FieldArray
 from gcm_otel.receivers.nvml.processes import Processes
 
@@ -61,6 +64,21 @@ def test_a_query(query, wrapped):
     else:
         getattr(pynvml, f"nvmlDeviceGet{query.name}")(HANDLE, *query.inputs)
     assert passed(queries.Asking(query)) == tuple(wrapped)
+
+
+def test_an_output_that_the_driver_leaves_alone_is_not_that_of_the_gpu_before():
+    def only_if_set(handle, *outputs):
+        for output in outputs if handle == HANDLE else ():
+            output._obj.value = 1
+        return 0
+
+    [asking] = [queries.Asking(query) for query in queries.QUERIES if query.name == "RemappedRows"]
+    asking.function = only_if_set
+    calls = Calls(0, SimpleNamespace(mark=lambda *_: None), set())
+    for handle, expected in (HANDLE, 1), (HANDLE + 1, 0):
+        reading = GpuReading(index=0)
+        queries.ask([asking], calls, handle, reading)
+        assert {getattr(reading, field) for field, _ in asking.targets} == {expected}
 
 
 def test_the_fields(wrapped):
