@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from ctypes import Structure, byref, c_uint, c_ulonglong, sizeof
+from ctypes import Structure, byref, c_char, c_uint, c_ulonglong, sizeof
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -29,6 +29,12 @@ class Query(NamedTuple):
     members: str = ""
     """Where the values are, if the output is a struct."""
     scale: Scale = None
+
+
+class FabricInfo(Structure):
+    """Bindings as late as 13.580 give the UUID 80 bytes, and so read the state as 0."""
+
+    _fields_ = (("uuid", c_char * 16), ("status", c_uint), ("clique", c_uint), ("state", c_uint))
 
 
 _WIDE = (c_ulonglong,)
@@ -79,7 +85,7 @@ QUERIES = (
 )
 FABRIC = (
     Query("fabric", "GpuFabricInfoV", (), (nv.c_nvmlGpuFabricInfoV_t,), "state status healthMask"),
-    Query("fabric", "GpuFabricInfo", (), (nv.c_nvmlGpuFabricInfo_t,), "state status"),
+    Query("fabric", "GpuFabricInfo", (), (FabricInfo,), "state status"),
 )
 
 

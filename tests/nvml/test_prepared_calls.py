@@ -20,7 +20,7 @@ WRAPPERS = {
         HANDLE, ctypes.byref(pynvml.c_nvmlGpuFabricInfoV_t())
     ),
     "GpuFabricInfo": lambda: pynvml.nvmlDeviceGetGpuFabricInfo(
-        HANDLE, ctypes.byref(pynvml.c_nvmlGpuFabricInfo_t())
+        HANDLE, ctypes.byref(queries.FabricInfo())
     ),
 }
 
