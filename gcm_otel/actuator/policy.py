@@ -94,6 +94,8 @@ class WaitForIdle(_Block, kw_only=True):
 
 
 class Limits(_Block, kw_only=True):
+    may_be_blank = ("unavailable",)
+
     concurrent: Limit = Limit(2)
     """Repairs under way at once."""
     unavailable: Limit | None = None
@@ -111,6 +113,8 @@ class Limits(_Block, kw_only=True):
 
 
 class Breaker(_Block, kw_only=True):
+    may_be_blank = ("nodes",)
+
     nodes: Limit | None = None
     """It opens when this many distinct nodes have asked within the window; a share means at least
     2. Default: 10%, and at least 5."""

@@ -332,3 +332,7 @@ def test_a_block_of_the_policy_may_be_left_blank():
     defaults = as_document(Policy())
     blocks = [key for key, value in defaults.items() if isinstance(value, dict | list)]
     assert as_document(read_policy(dict.fromkeys(blocks))) == defaults
+
+
+def test_the_limits_that_depend_on_the_clusters_size_take_null():
+    assert read_policy({"limits": {"unavailable": None}, "breaker": {"nodes": None}}) == Policy()
