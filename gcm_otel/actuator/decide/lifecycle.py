@@ -6,7 +6,17 @@ A step may note what it has learnt on the repair. Its state changes only by the 
 import math
 from collections.abc import Callable
 
-from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Move, Wait, fail, listed, step_overdue
+from gcm_otel.actuator.decide.moves import (
+    Effect,
+    Facts,
+    Go,
+    Move,
+    Wait,
+    fail,
+    job_list,
+    listed,
+    step_overdue,
+)
 from gcm_otel.actuator.decide.recovery import acted, rejoining, validating
 from gcm_otel.actuator.methods import ByPerson, BySubscriber
 from gcm_otel.actuator.model import Attempt, NodeRecord, Repair, State
@@ -59,13 +69,13 @@ def _cordoning(repair: Repair, facts: Facts, seen: NodeState) -> Move:
 def _waiting(repair: Repair, facts: Facts, seen: NodeState) -> Move:
     patience = facts.cluster.policy.wait_for_idle
     if seen.jobs and patience.do_not_interrupt:
-        return Wait(f"the end of {listed(seen.jobs)}, however long that takes")
+        return Wait(f"the end of {job_list(seen.jobs)}, however long that takes")
     if seen.jobs and facts.now < (repair.started_at or repair.since) + patience.max:
-        return Wait(f"the end of {listed(seen.jobs)}, for {patience.max} at most")
+        return Wait(f"the end of {job_list(seen.jobs)}, for {patience.max} at most")
     if facts.stop:
         return facts.stop
     if seen.jobs:
-        return Go(State.DRAINING, f"{listed(seen.jobs)} still ran after {patience.max}")
+        return Go(State.DRAINING, f"{job_list(seen.jobs)} still ran after {patience.max}")
     return Go(State.DRAINING, "the node is idle")
 
 
@@ -73,7 +83,7 @@ def _draining(repair: Repair, facts: Facts, seen: NodeState) -> Move:
     if facts.stop:
         return Go(State.WAITING, facts.stop.reason)
     if seen.jobs and facts.cluster.policy.wait_for_idle.do_not_interrupt:
-        return Go(State.WAITING, f"{listed(seen.jobs)} must not be interrupted")
+        return Go(State.WAITING, f"{job_list(seen.jobs)} must not be interrupted")
     timeout = facts.cluster.policy.step_timeout
     if doubt := _doubt(repair, facts, seen):
         return fail(f"waited {timeout} for {doubt}") if step_overdue(repair, facts) else Wait(doubt)

@@ -75,6 +75,11 @@ def step_overdue(repair: Repair, facts: Facts) -> bool:
     return facts.now - repair.since > facts.cluster.policy.step_timeout
 
 
+def job_list(jobs: tuple[str, ...]) -> str:
+    """A Slurm job's bare id would read as a count."""
+    return listed([f"job {job}" if job[:1].isdigit() and "/" not in job else job for job in jobs])
+
+
 def listed(names: tuple[str, ...] | list[str], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

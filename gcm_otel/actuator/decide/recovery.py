@@ -2,7 +2,17 @@
 
 import math
 
-from gcm_otel.actuator.decide.moves import Effect, Facts, Go, Move, Wait, fail, listed, step_overdue
+from gcm_otel.actuator.decide.moves import (
+    Effect,
+    Facts,
+    Go,
+    Move,
+    Wait,
+    fail,
+    job_list,
+    listed,
+    step_overdue,
+)
 from gcm_otel.actuator.methods import ValidateByAgent
 from gcm_otel.actuator.model import Attempt, NodeRecord, Repair, State
 from gcm_otel.events import Action, Health
@@ -99,7 +109,7 @@ def validating(repair: Repair, facts: Facts) -> Move:
             return Go(State.REJOINING, "the agent has since reported the node healthy")
     elif seen.jobs and checked is None:  # After the command, a job may be its own.
         # Its faults were withdrawn before the drain, or someone has put it back.
-        lacking = f"the end of {listed(seen.jobs)}, which the validation command could disturb"
+        lacking = f"the end of {job_list(seen.jobs)}, which the validation command could disturb"
         timeout = max(timeout, facts.cluster.policy.wait_for_idle.max)
     elif lacking is None:
         if checked is None:
