@@ -72,8 +72,10 @@ class OtlpExporter(Exporter[OtlpConfig]):
         await self.export_scrapes([batch])
 
     async def export_scrapes(self, batches: Sequence[Batch]) -> None:
-        # Protobuf reads messages in a row as one, with their repeated fields joined.
-        await self._send("metrics", b"".join(map(self._encoder.encode, batches)))
+        # Protobuf reads messages in a row as one, with their repeated fields joined. They go
+        # oldest first, since Prometheus takes a sample of one `target_info` from each.
+        in_order = sorted(batches, key=lambda batch: batch.time_ns)
+        await self._send("metrics", b"".join(map(self._encoder.encode, in_order)))
 
     async def export_events(self, events: Sequence[Event]) -> None:
         if self.config.logs:  # An earlier run, with logs on, may have left some in the queue.
