@@ -13,6 +13,7 @@ from gcm_otel.component import Component, Poller
 from gcm_otel.config.agent import AgentConfig
 from gcm_otel.health import NodeReport
 from gcm_otel.runtime.delivery import Delivery
+from gcm_otel.runtime.heap import release_free_memory
 from gcm_otel.runtime.isolation import attempt, supervise
 from gcm_otel.runtime.latest import Snapshot, readings
 from gcm_otel.runtime.pipelines import Pipelines, offer
@@ -152,6 +153,7 @@ class Agent:
             if standing != published or time.monotonic() >= due:
                 due, published = time.monotonic() + interval - 0.05, standing
                 self._publish()
+                release_free_memory()
 
     def _publish(self) -> None:
         """Send the agent's own metrics straight to each exporter, once."""
