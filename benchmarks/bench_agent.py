@@ -1,6 +1,6 @@
 """A running agent's CPU and memory, against opentelemetry-sdk and Meta's GCM.
 
-`BENCH_SCRAPES=100000` gives the soak its full length, which takes about ten minutes.
+The soak takes about five minutes. `BENCH_SCRAPES=3000` shortens it.
 """
 
 import os
@@ -32,7 +32,7 @@ PACE = 0.04
 """Seconds between timed scrapes, and between each baseline's cycles. The caches cool, as they do
 between real scrapes, which can triple the time of a short piece of work."""
 ROUNDS, PER_ROUND = 5, 50
-SOAK_SCRAPES = int(os.environ.get("BENCH_SCRAPES", "3000"))
+SOAK_SCRAPES = int(os.environ.get("BENCH_SCRAPES", "100000"))
 SOAK_XIDS = 1_000_000
 SCRAPES_PER_JOB = 100
 
@@ -179,15 +179,15 @@ def _soak(folder: Path, sink: Sink) -> Row:
             wait_for(lambda step=step: sink.requests["gpus"] >= step * SCRAPES_PER_JOB, 120)
             sizes.append(sum(memory(pid, "Anonymous") for pid in node.pids))
         wait_for(lambda: _faults_read(sink) >= SOAK_XIDS, 120)
-        sizes.append(sum(memory(pid, "Anonymous") for pid in node.pids))
-    early, late = max(sizes[: steps // 4]), max(sizes[-steps // 4 :])
+    # The allocator's slack comes and goes by 2 MiB, and builds up while the first quarter runs.
+    quarters = [median(sizes[steps * n // 4 : steps * (n + 1) // 4]) for n in range(4)]
     return Row(
         f"Memory over {SOAK_SCRAPES:,} scrapes, {steps:,} jobs and {SOAK_XIDS:,} Xids",
-        f"last quarter {late:.1f} MiB",
-        f"first quarter {early:.1f} MiB",
-        f"{late / early:.2f}x",
+        f"by quarter {', '.join(f'{size:.1f}' for size in quarters)} MiB; peak {max(sizes):.1f}",
+        "the second quarter",
+        f"{quarters[3] / quarters[1]:.2f}x",
         "flat",
-        late <= 1.05 * early,
+        quarters[3] <= 1.03 * quarters[1],
     )
 
 
