@@ -44,7 +44,7 @@ def measure() -> Iterator[Row]:
         batch.series.reverse()
         scrape()
 
-    ours, baseline = cpu_seconds(scrape, 500), cpu_seconds(rebound, 10)
+    ours, baseline = cpu_seconds((scrape, 500), (rebound, 10))
     assert not batch.events
     yield Row(
         f"Classify a scrape of {len(series)} points",

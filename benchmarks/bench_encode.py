@@ -138,10 +138,10 @@ def measure() -> Iterator[Row]:
         return encoder.encode(batch)
 
     assert metrics_content(ours()) == metrics_content(theirs()), "the decoded metrics differ"
-    sdk = cpu_seconds(theirs, calls=3)
+    sdk, same, changed = cpu_seconds((theirs, 2), (ours, 200), (lambda: _afresh(batch), 10))
     for work, cost, target in (
-        ("Encode 640 points", cpu_seconds(ours, calls=200), 50),
-        ("The same, when the series change", cpu_seconds(lambda: _afresh(batch), calls=10), 0),
+        ("Encode 640 points", same, 50),
+        ("The same, when the series change", changed, 0),
     ):
         figures = f"{cost * 1e3:.2f} ms", f"opentelemetry-sdk {sdk * 1e3:.1f} ms"
         ratio, goal = sdk / cost, f"{target}x" if target else ""
@@ -150,7 +150,7 @@ def measure() -> Iterator[Row]:
     events = faults(256)
     theirs = sdk_logs(RESOURCE, events)
     assert logs_content(encode_logs(RESOURCE, events)) == logs_content(theirs()), "the logs differ"
-    cost, sdk = cpu_seconds(lambda: encode_logs(RESOURCE, events), 10), cpu_seconds(theirs, 3)
+    cost, sdk = cpu_seconds((lambda: encode_logs(RESOURCE, events), 12), (theirs, 2), rounds=30)
     figures = f"{len(events) / cost:,.0f}/s", f"opentelemetry-sdk {len(events) / sdk:,.0f}/s"
     yield Row("Encode log records", *figures, f"{sdk / cost:.1f}x faster", "6x", sdk >= 6 * cost)
 

@@ -44,7 +44,7 @@ def _wrapper(nvml: FakeNvml) -> float:
             for entry in pynvml.nvmlDeviceGetFieldValues(handle, fields + by_link):
                 _ = entry.nvmlReturn, entry.valueType, entry.value.ullVal
 
-    return cpu_seconds(read, calls=20)
+    return cpu_seconds((read, 20))[0]
 
 
 def measure() -> Iterator[Row]:

@@ -115,8 +115,10 @@ def measure() -> Iterator[Row]:
         if compare:
             node.processor.process(batch)
 
-    cost = cpu_seconds(lambda: scrape(True), 600) - cpu_seconds(lambda: scrape(False), 600)
-    reading = cpu_seconds(node.batch, 100)
+    compared, plain, reading = cpu_seconds(
+        (lambda: scrape(True), 600), (lambda: scrape(False), 600), (node.batch, 100)
+    )
+    cost = compared - plain
     yield Row(
         "Compare eight GPUs, for each scrape, with the step once a minute",
         f"{cost * 1e6:.0f} µs",

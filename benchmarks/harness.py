@@ -15,12 +15,16 @@ class Row:
     met: bool
 
 
-def cpu_seconds(work: Callable[[], object], calls: int = 1, rounds: int = 5) -> float:
-    """This process's CPU time for one call, from the quickest of several rounds."""
-    best = float("inf")
+def cpu_seconds(*works: tuple[Callable[[], object], int], rounds: int = 10) -> list[float]:
+    """For each work and its calls in a round, the CPU time of one call in its quickest round.
+
+    They take turns, since a shared machine's speed can halve from one second to the next.
+    """
+    best = [float("inf")] * len(works)
     for _ in range(rounds):
-        started = time.process_time()
-        for _ in range(calls):
-            work()
-        best = min(best, (time.process_time() - started) / calls)
+        for at, (work, calls) in enumerate(works):
+            started = time.process_time()
+            for _ in range(calls):
+                work()
+            best[at] = min(best[at], (time.process_time() - started) / calls)
     return best
