@@ -10,6 +10,9 @@ from gcm_otel.events import Alert, Health
 
 log = logging.getLogger(__name__)
 
+OUT_OF_SERVICE = "SlurmNodeUnavailable"
+"""No part of the agent's own health, since a repair lifts its drain only once that is good."""
+
 
 class Condition(StrEnum):
     OK = "ok"
@@ -119,7 +122,8 @@ class HealthBoard:
         return spots
 
     def health(self, node: str) -> Health:
-        verdict = judge(alert for alert in self.alerts() if alert.node == node)
+        own = (alert for alert in self.alerts() if alert.node == node)
+        verdict = judge(alert for alert in own if alert.action or alert.alert != OUT_OF_SERVICE)
         return Health.UNKNOWN if verdict is Health.HEALTHY and self.blind_spots() else verdict
 
 

@@ -176,7 +176,9 @@ def test_a_name_is_never_a_keyword_an_option_or_a_list(slurm, name):
 @pytest.mark.parametrize(("node", "new_boot_id"), [("n5", True), ("n6", False)])
 def test_an_xid_leads_to_a_rebooted_node_that_runs_a_job(slurm, tmp_path, node, new_boot_id):
     document = config(tmp_path, slurm, validate={"type": "agent"} if new_boot_id else PASSES)
-    agent = [*GCM_OTEL, "run", "-c", agent_config(tmp_path, document["listen"], node=node)]
+    # As on a controller that also computes, the agent sees the drain of its own node.
+    watch = {"slurm": {"commands": {"bin_dir": slurm.bin}, "job_records": False}}
+    agent = [*GCM_OTEL, "run", "-c", agent_config(tmp_path, document["listen"], watch, node=node)]
     boot(tmp_path, "boot-1")
     job = start_job(slurm, node, script=f"until [ -e {tmp_path}/end ]; do sleep 0.1; done")
     with actuator_process(tmp_path, document) as api, contextlib.ExitStack() as running:
