@@ -163,3 +163,19 @@ def test_it_serves_tls(serve, tmp_path):
     api = serve(tls={"cert_file": "server.pem"})
     api.tls = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
     assert (api.url[:6], api.request()[0]) == ("https:", 201)
+
+
+def test_reading_about_an_unlisted_cluster_does_not_add_it(serve):
+    api = serve(clusters={})
+    for path in ("clusters?cluster=x", "clusters/x/policy", "clusters/x/policy/versions"):
+        assert api.call("GET", f"/v1/{path}")[0] == 200
+    for path in ("clusters/x/nodes/n1", "clusters/x/nodes/n1/bundle"):
+        assert "n1" in api.call("GET", f"/v1/{path}")[1]["error"]
+    assert api.get("/v1/clusters")["clusters"] == []
+
+
+def test_a_hundred_unlisted_clusters_are_taken_and_no_more(serve):
+    api = serve(clusters={})
+    statuses = [api.call("POST", f"/v1/clusters/c{n}/pause")[0] for n in range(101)]
+    assert statuses == [200] * 100 + [404]
+    assert api.call("POST", "/v1/clusters/c0/resume")[0] == 200
