@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from lightkube.resources.core_v1 import Node
 
+from gcm_otel.actuator.kubernetes_bridge import MAX_CONDITIONS_PER_PASS
 from gcm_otel.events import Heartbeat
 from gcm_otel.schedulers.base import Cordon, SchedulerRefused
 from gcm_otel.schedulers.kubernetes import inventory, reboot
@@ -270,6 +271,25 @@ def test_the_condition_follows_the_agent_and_is_written_only_on_change(kube, ser
     wait_for(lambda: degraded(kube) == degraded(kube, "n002") == ("Unknown", "AgentSilent"))
     assert {kind: c for kind, c in conditions(kube).items() if kind != "Degraded"} == others
     assert api.repairs() == []
+
+
+def test_more_conditions_than_one_pass_writes_all_arrive_the_degraded_first(kube, serve):
+    names = [f"n{number:03}" for number in range(1, MAX_CONDITIONS_PER_PASS + 11)]
+    for name in names[3:]:
+        kube.add_node(name)
+    api = serve(site(kube, mode="shadow", auto_approve=[]))
+    healths = dict.fromkeys(names, "healthy") | {names[-1]: "degraded"}
+    beats = (Heartbeat(node=n, boot_id="b", hardware_id=n, health=h) for n, h in healths.items())
+    assert api.report(*(each.event("", time.time_ns()) for each in beats))[0] == 200
+    edit_policy(api, mode="approve")
+
+    def written():
+        nodes = kube.client.list(Node)
+        marked = [n for n in nodes if any(c.type == "Degraded" for c in n.status.conditions)]
+        return marked if len(marked) == len(names) else None
+
+    nodes = wait_for(written, 60, every=0.5)
+    assert min(nodes, key=lambda n: int(n.metadata.resourceVersion)).metadata.name == names[-1]
 
 
 async def test_a_cordon_made_again_behind_our_back_is_not_ours(kube, connect):

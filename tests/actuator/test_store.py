@@ -10,9 +10,10 @@ import pytest
 import sqlalchemy
 from sqlalchemy.exc import IntegrityError
 
+from gcm_otel.actuator.errors import Unavailable
 from gcm_otel.actuator.model import Fault, NodeRecord, Origin, Repair, State
 from gcm_otel.actuator.store import Database, Ledger
-from gcm_otel.actuator.store.database import _connect
+from gcm_otel.actuator.store.database import MAX_WAITING_WRITES, _connect
 from gcm_otel.actuator.store.fleet import node_key
 from gcm_otel.actuator.store.items import LEASES, Lease
 from gcm_otel.actuator.store.repairs import current_repairs_key
@@ -220,3 +221,11 @@ async def test_options_in_the_url_join_ours():
         names = "application_name", "statement_timeout"
         assert [connection.exec_driver_sql(f"SHOW {n}").scalar() for n in names] == ["site", "1min"]
     engine.dispose()
+
+
+async def test_writes_past_the_queue_are_refused_and_those_in_it_are_kept(database):
+    writes = (database.write(lambda _, n=n: n) for n in range(MAX_WAITING_WRITES + 1))
+    *taken, last = await asyncio.gather(*writes, return_exceptions=True)
+    assert taken == list(range(MAX_WAITING_WRITES))
+    assert isinstance(last, Unavailable)
+    assert await database.write(lambda _: "again") == "again"

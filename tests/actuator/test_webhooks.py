@@ -72,6 +72,23 @@ def test_a_refused_event_is_sent_again_and_none_overtakes_it(serve, subscriber, 
     assert "hidden" not in caplog.text
 
 
+def test_a_subscriber_cannot_put_off_a_retry_for_ever(serve, monkeypatch):
+    monkeypatch.setattr("gcm_otel.actuator.relay.MAX_RETRY_AFTER", 0.1)
+    tries = []
+
+    def busy_at_first(request, body):
+        tries.append(json.loads(body)["id"])
+        if len(tries) == 1:
+            headers = f"Retry-After: {'9' * 400}\r\nContent-Length: 0\r\nConnection: close"
+            request.wfile.write(f"HTTP/1.1 503 Busy\r\n{headers}\r\n\r\n".encode())
+        return 204, b""
+
+    with http_server(busy_at_first) as url:
+        flip(serve(webhooks={"hook": {"url": url, "secret": SECRET}}), "pause")
+        wait_for(lambda: len(tries) == 2)
+    assert tries == ["1", "1"]
+
+
 def test_a_2xx_counts_though_its_body_never_ends(serve):
     taken, over = [], threading.Event()
 

@@ -12,6 +12,7 @@ import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -55,7 +56,9 @@ class Logs(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.send_response(200)
         self.end_headers()
-        self.wfile.write(f"output of {self.path.split('/')[3]}\n".encode())
+        lines = ["warming up\n"] * 6000 + [f"output of {self.path.split('/')[3]}\n"]
+        [tail] = parse_qs(urlsplit(self.path).query).get("tailLines", [len(lines)])
+        self.wfile.write("".join(lines[-int(tail) :]).encode())
 
     def log_message(self, *arguments):
         pass
@@ -235,7 +238,8 @@ async def test_a_group_runs_on_its_nodes_under_our_cordon_and_keeps_its_logs(wor
     await launcher.lock(60)
     assert await run(launcher, log, "n2", "n4", "n1") == (Status.PASSED, "exited 0")
     [(name, job)] = world.seen.items()
-    assert f"==> {name}-master-0 on n2 <==\noutput of {name}-master-0\n" in log.read_text()
+    last_lines = "warming up\n" * 4999 + f"output of {name}-master-0\n"
+    assert f"==> {name}-master-0 on n2 <==\n{last_lines}" in log.read_text()
     main = container_of(job, "Worker")
     assert (main["command"], main["resources"]) == (["echo", "$$(HOME)"], {"limits": {GPU: "8"}})
     assert {"name": "GCM_BISECT_NODES", "value": "n2,n4,n1"} in main["env"]

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 from gcm_otel.component import ExporterConfig
 from gcm_otel.config import Duration
+from gcm_otel.errors import RetryLater
 from gcm_otel.health import ComponentStatus
 from gcm_otel.runtime.delivery import Delivery
 from gcm_otel.runtime.state import StateStore
@@ -10,13 +11,11 @@ from gcm_otel.signals import Batch, Event
 from tests.support.harness import eventually
 
 
-async def test_a_backlog_that_is_too_much_for_one_timeout_goes_in_smaller_parts():
-    taken = []
+def notes(count):
+    return [Event(name="note", body=str(number), time_ns=1) for number in range(count)]
 
-    async def export_events(events):
-        await asyncio.sleep(60 if len(events) > 100 else 0)
-        taken.extend(events)
 
+async def deliver(events, export_events):
     exporter = SimpleNamespace(
         config=ExporterConfig(timeout=Duration(0.2)),
         context=SimpleNamespace(),
@@ -26,9 +25,32 @@ async def test_a_backlog_that_is_too_much_for_one_timeout_goes_in_smaller_parts(
         export_events=export_events,
     )
     delivery = Delivery(exporter, StateStore().scope("outbox"))
-    events = [Event(name="note", body=str(number), time_ns=1) for number in range(300)]
     delivery.offer(Batch("test", events=events))
     sending = asyncio.create_task(delivery.events.run())
     await eventually(lambda: not delivery.outbox, 15)
     sending.cancel()
+
+
+async def test_a_backlog_that_is_too_much_for_one_timeout_goes_in_smaller_parts():
+    taken = []
+
+    async def export_events(events):
+        await asyncio.sleep(60 if len(events) > 100 else 0)
+        taken.extend(events)
+
+    events = notes(300)
+    await deliver(events, export_events)
     assert taken == events
+
+
+async def test_a_backend_cannot_put_off_a_retry_for_ever(monkeypatch):
+    monkeypatch.setattr("gcm_otel.runtime.delivery.MAX_RETRY_AFTER", 0.1)
+    tries = []
+
+    async def export_events(events):
+        tries.append(events)
+        if len(tries) == 1:
+            raise RetryLater("busy", float("9" * 400))
+
+    await deliver(notes(1), export_events)
+    assert tries == [notes(1)] * 2

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import socket
 import threading
@@ -5,6 +6,7 @@ import threading
 import pytest
 
 from gcm_otel.errors import ConfigError
+from gcm_otel.receivers.host.reach import probe
 from tests.node_sources.watched import Watched
 from tests.support.harness import build, values
 
@@ -81,6 +83,26 @@ async def test_silent_hosts_are_tried_in_parallel(tmp_path):
         with socket.create_connection(address):
             assert values(await rig.read(), "gcm.host.unreachable") == [1] * 20
     assert "timed out" in rig.changes[-1].body
+
+
+async def test_more_hosts_than_are_tried_at_once_all_get_their_turn(tmp_path, monkeypatch):
+    under_way, counts = set(), []
+
+    async def counted(address, timeout):
+        under_way.add(task := asyncio.current_task())
+        counts.append(len(under_way))
+        try:
+            return await probe(address, timeout)
+        finally:
+            under_way.remove(task)
+
+    monkeypatch.setattr("gcm_otel.receivers.host.probe", counted)
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        hosts = {f"vm{n}": f"127.0.0.1:{down.getsockname()[1]}" for n in range(1100)}
+        rig = Watched("host", {"mounts": [], "hosts": hosts}, tmp_path)
+        assert values(await rig.read(), "gcm.host.unreachable") == [1] * 1100
+    assert max(counts) == 256
 
 
 async def test_a_name_that_does_not_resolve_says_nothing_of_the_host(tmp_path, monkeypatch):
