@@ -29,7 +29,8 @@ class Notifier:
     def __enter__(self) -> "Notifier":
         if self._period:
             # The watchdog kills by SIGABRT, and the journal then shows where the loop stood.
-            faulthandler.enable(2, all_threads=False)
+            # Any thread may get the signal, even one that has only just been made.
+            faulthandler.enable(2, all_threads=True)
             self._feed()
         return self
 
