@@ -31,23 +31,21 @@ class Site:
         self.config, self.database, self.keyring = config, database, keyring
         self.leadership = Leadership(database)
         self.stopping = False
+        self.clusters: dict[str, Cluster] = {}
         self._schedulers = schedulers
-        self.clusters = {name: self._build(name, each) for name, each in config.clusters.items()}
+        for name, cluster in config.clusters.items():
+            self._add(name, cluster)
         database.before_write = lambda ledger: put_in_force(ledger, list(self.clusters.values()))
         database.always_read = [IN_FORCE]
 
     def cluster(self, name: str) -> Cluster:
         """A config that lists no cluster takes any, with no scheduler."""
-        return self.clusters.setdefault(name, self.view(name))
-
-    def view(self, name: str) -> Cluster:
-        """`cluster` for a reader, whose mistyped name must not become a cluster."""
-        if name in self.clusters:
-            return self.clusters[name]
-        full = len(self.clusters) >= MAX_UNLISTED_CLUSTERS
-        if self.config.clusters or full or not is_node_name(name):
-            raise NotFound(unknown("cluster", name[:100], self.clusters))
-        return self._build(name, ClusterConfig(scheduler=NoScheduler()))
+        if name not in self.clusters:
+            full = len(self.clusters) >= MAX_UNLISTED_CLUSTERS
+            if self.config.clusters or full or not is_node_name(name):
+                raise NotFound(unknown("cluster", name[:100], self.clusters))
+            self._add(name, ClusterConfig(scheduler=NoScheduler()))
+        return self.clusters[name]
 
     async def check_node(self, name: str, node: str) -> None:
         """While the scheduler cannot say, a node gets the benefit of the doubt: its request is
@@ -72,5 +70,5 @@ class Site:
         for cluster in self.clusters.values():
             await cluster.close()
 
-    def _build(self, name: str, config: ClusterConfig) -> Cluster:
-        return Cluster(name, config, self._schedulers(config), self.database.clock)
+    def _add(self, name: str, config: ClusterConfig) -> None:
+        self.clusters[name] = Cluster(name, config, self._schedulers(config), self.database.clock)

@@ -165,13 +165,12 @@ def test_it_serves_tls(serve, tmp_path):
     assert (api.url[:6], api.request()[0]) == ("https:", 201)
 
 
-def test_reading_about_an_unlisted_cluster_does_not_add_it(serve):
-    api = serve(clusters={})
-    for path in ("clusters?cluster=x", "clusters/x/policy", "clusters/x/policy/versions"):
-        assert api.call("GET", f"/v1/{path}")[0] == 200
-    for path in ("clusters/x/nodes/n1", "clusters/x/nodes/n1/bundle"):
-        assert "n1" in api.call("GET", f"/v1/{path}")[1]["error"]
-    assert api.get("/v1/clusters")["clusters"] == []
+def test_an_unlisted_cluster_is_picked_up_by_a_replica_that_is_asked_about_it(serve):
+    silence = {"cluster": "x", "nodes": "n1", "reason": "cabling", "duration": "1h"}
+    _, made = serve(clusters={}).call("POST", "/v1/silences", silence)
+    replica = serve(clusters={})
+    assert replica.get("/v1/silences?cluster=x")["silences"] == [made]
+    assert replica.call("DELETE", f"/v1/silences/{made['id']}")[0] == 200
 
 
 def test_a_hundred_unlisted_clusters_are_taken_and_no_more(serve):

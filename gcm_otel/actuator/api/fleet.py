@@ -47,7 +47,7 @@ async def list_nodes(call: Call) -> web.Response:
 
 async def show_node(call: Call) -> web.Response:
     """Show a node's alerts, its repairs and its place on the ladder."""
-    cluster = call.site.view(call.request.match_info["cluster"])
+    cluster = call.site.cluster(call.request.match_info["cluster"])
     node = call.request.match_info["node"]
     return respond(await call.site.database.read(lambda db: fleet.detail(db, cluster, node)))
 

@@ -36,7 +36,7 @@ class PolicyHistory(msgspec.Struct):
 
 async def show_policy(call: Call) -> web.Response:
     """Show the policy in force."""
-    cluster = call.site.view(call.request.match_info["cluster"])
+    cluster = call.site.cluster(call.request.match_info["cluster"])
     version = await call.site.database.read(lambda ledger: policies.current(ledger, cluster))
     return respond(PolicyView.of(version))
 
@@ -53,7 +53,7 @@ async def edit_policy(call: Call) -> web.Response:
 
 async def list_versions(call: Call) -> web.Response:
     """List the policy's versions, the latest first."""
-    name = call.site.view(call.request.match_info["cluster"]).name
+    name = call.site.cluster(call.request.match_info["cluster"]).name
     versions = await call.site.database.read(lambda ledger: policies.history(ledger, name))
     return respond(PolicyHistory([PolicyView.of(version) for version in versions]))
 

@@ -122,7 +122,7 @@ async def bundle_repair(call: Call) -> web.Response:
 
 async def bundle_node(call: Call) -> web.Response:
     """Gather the evidence for an RMA of a node's machine."""
-    cluster = call.site.view(call.request.match_info["cluster"])
+    cluster = call.site.cluster(call.request.match_info["cluster"])
     node, machine = call.request.match_info["node"], call.request.query.get("hardware_id")
     return respond(
         await call.site.database.read(lambda ledger: bundle.gather(ledger, cluster, node, machine))

@@ -95,7 +95,7 @@ class Call:
     def clusters(self) -> list[Cluster]:
         """The clusters that the query names, or all."""
         names = self.filters("cluster").get("cluster") or sorted(self.site.clusters)
-        return [self.site.view(name) for name in dict.fromkeys(names)]
+        return [self.site.cluster(name) for name in dict.fromkeys(names)]
 
     def number(self, name: str, default: int, text: str | None = None) -> int:
         """A whole number from the query, unless `text` gives it."""

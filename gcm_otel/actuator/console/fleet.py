@@ -54,7 +54,7 @@ def _search(text: str) -> Callable[[NodeView], bool]:
 
 
 async def node(visit: Visit) -> web.Response:
-    cluster = visit.site.view(visit.request.match_info["cluster"])
+    cluster = visit.site.cluster(visit.request.match_info["cluster"])
     name = visit.request.match_info["node"]
     where = {"cluster": [cluster.name], "node": [name]}
     detail, events = await visit.site.database.read(

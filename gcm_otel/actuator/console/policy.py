@@ -98,7 +98,7 @@ async def save(visit: Visit) -> str:
 
 
 async def _current(visit: Visit) -> PolicyVersion:
-    cluster = visit.site.view(visit.request.match_info["cluster"])
+    cluster = visit.site.cluster(visit.request.match_info["cluster"])
     return await visit.site.database.read(lambda ledger: policies.current(ledger, cluster))
 
 
