@@ -19,4 +19,6 @@ async def test_it_counts_against_its_health_only_with_an_action(tmp_path, action
     rules = {"alerts": {"SlurmNodeUnavailable": {"action": action}}}
     rig = Watched("slurm", settings, tmp_path, rules=rules)
     await rig.read()
-    assert (rig.alert.alert, rig.health) == ("SlurmNodeUnavailable", health)
+    board = rig.processor.context.board
+    board.watch_source(rig.receiver.status, optional=False)
+    assert (rig.alert.alert, board.health("n001")) == ("SlurmNodeUnavailable", health)
