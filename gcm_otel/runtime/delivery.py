@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
 from gcm_otel.component import Exporter, ExporterConfig
@@ -39,6 +39,8 @@ class Lane:
         self._work, self._hurry, self._idle = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._backoff = Backoff()
         self._lingering: asyncio.TimerHandle | None = None
+        self._in_flight: dict[int, int] = {}
+        """By the `id` of each item that is being sent: what is lost should it not arrive."""
 
     def wake(self, after: float = 0.0) -> None:
         """`after` is for a lane that is idle, and does not put off a wake that is due."""
@@ -94,6 +96,28 @@ class Lane:
         self.dropped["rejected"] += refused
         self.sent += offered - refused
 
+    def count_pushed_out(self, item: object, count: int = 1) -> None:
+        """The queue was full. An item that is being sent may yet arrive, and so counts later."""
+        if id(item) in self._in_flight:
+            self._in_flight[id(item)] = count
+        else:
+            self.dropped["queue_full"] += count
+
+    @contextlib.contextmanager
+    def sending(self, items: Sequence[object]) -> Iterator[None]:
+        """Call `answered` for those that were taken or rejected."""
+        self._in_flight = dict.fromkeys(map(id, items), 0)
+        try:
+            yield
+        finally:
+            if lost := sum(self._in_flight.values()):
+                self.dropped["queue_full"] += lost
+            self._in_flight = {}
+
+    def answered(self, items: Sequence[object]) -> None:
+        for item in items:
+            self._in_flight.pop(id(item), None)
+
     async def _pause(self, error: Exception) -> None:
         delay = self._backoff.delay()
         if isinstance(error, RetryLater) and error.after is not None:
@@ -113,7 +137,7 @@ class Delivery:
     def __init__(self, exporter: Exporter[Any], state: ComponentState) -> None:
         config: ExporterConfig = exporter.config
         self.exporter = exporter
-        self.outbox = Outbox(state, config.max_queued_events, exporter.durable)
+        self.outbox = Outbox(state, config.max_queued_events, exporter.durable, self._pushed_out)
         self._state = state
         self._portion = EVENTS_PER_REQUEST
         self._scrapes: deque[Batch] = deque()
@@ -126,17 +150,21 @@ class Delivery:
     def offer(self, batch: Batch) -> None:
         for event in batch.events:
             if self.exporter.wants(event):
-                self.events.dropped["queue_full"] += self.outbox.put(event)
+                self.outbox.put(event)
                 self.events.wake()
         if batch.series and self.exporter.wants_metrics():
             self._scrapes.append(batch)
             if len(self._scrapes) > self.exporter.config.max_queued_scrapes:
-                self.metrics.dropped["queue_full"] += len(self._scrapes.popleft().series)
+                oldest = self._scrapes.popleft()
+                self.metrics.count_pushed_out(oldest, len(oldest.series))
             self.metrics.wake(self._linger(batch) if self.exporter.combines else 0.0)
 
     def complete(self) -> bool:
         """Whether everything offered has arrived."""
         return not any(lane.size() or lane.dropped.total() for lane in self.lanes)
+
+    def _pushed_out(self, entry: Entry) -> None:
+        self.events.count_pushed_out(entry)
 
     def _linger(self, batch: Batch) -> float:
         """No time, unless another source is due about now, and the queue has room for it."""
@@ -156,7 +184,8 @@ class Delivery:
             if batches and not (self.exporter.combines and fits):
                 break
             batches.append(batch)
-        await self._send_scrapes(batches)
+        with self.metrics.sending(batches):
+            await self._send_scrapes(batches)
 
     async def _send_scrapes(self, batches: list[Batch]) -> None:
         count = sum(len(batch.series) for batch in batches)
@@ -167,22 +196,24 @@ class Delivery:
             return
         if rejection:
             self.metrics.count_rejection(rejection, count)
+        self.metrics.answered(batches)
         for batch in batches:
             if self._scrapes and self._scrapes[0] is batch:
                 self._scrapes.popleft()
 
     async def _send_events(self) -> None:
         entries = self.outbox.oldest(self._portion)
-        if self.exporter.durable:
-            # Stored first, so that a crash sends the same event again and not a new one. If
-            # the disk is failing, the event is all the more urgent and goes out regardless.
-            await self._state.synced()
-        try:
-            await self._send_entries(entries)
-        except _NoAnswer:
-            # A busy receiver may never get through this many in time, however often it is asked.
-            self._portion = max(len(entries) // 2, 1)
-            raise
+        with self.events.sending(entries):
+            if self.exporter.durable:
+                # Stored first, so that a crash sends the same event again and not a new one. If
+                # the disk is failing, the event is all the more urgent and goes out regardless.
+                await self._state.synced()
+            try:
+                await self._send_entries(entries)
+            except _NoAnswer:
+                # A busy receiver may never get through this many in time, however often asked.
+                self._portion = max(len(entries) // 2, 1)
+                raise
         self._portion = min(self._portion + self._portion // 4 + 1, EVENTS_PER_REQUEST)
 
     async def _send_entries(self, entries: list[Entry]) -> None:
@@ -195,4 +226,5 @@ class Delivery:
             return
         if rejection:
             self.events.count_rejection(rejection, len(entries))
+        self.events.answered(entries)
         self.outbox.remove(entries)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import msgspec
 
@@ -23,8 +23,15 @@ class Entry(msgspec.Struct, frozen=True):
 class Outbox:
     """A durable outbox stores each change at once; any other stores what is left at `spill`."""
 
-    def __init__(self, state: ComponentState, limit: int, durable: bool) -> None:
+    def __init__(
+        self,
+        state: ComponentState,
+        limit: int,
+        durable: bool,
+        pushed_out: Callable[[Entry], None] = lambda entry: None,
+    ) -> None:
         self._state, self._limit, self._durable = state, limit, durable
+        self._pushed_out = pushed_out
         stored = sorted(state.load_all(Entry).values(), key=lambda entry: entry.sequence)
         self._entries: OrderedDict[str, Entry] = OrderedDict()
         # What may be dropped, in the order to drop it: raw events, and only then alerts.
@@ -52,7 +59,9 @@ class Outbox:
         expendable = self._raw or self._alerts
         if len(self._entries) <= self._limit or not expendable:
             return 0
-        self.remove([self._entries[next(iter(expendable))]])
+        oldest = self._entries[next(iter(expendable))]
+        self.remove([oldest])
+        self._pushed_out(oldest)
         return 1
 
     def remove(self, entries: Iterable[Entry]) -> None:

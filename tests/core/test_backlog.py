@@ -1,14 +1,17 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
 from gcm_otel.component import ExporterConfig
 from gcm_otel.config import Duration
 from gcm_otel.errors import RetryLater
 from gcm_otel.health import ComponentStatus
 from gcm_otel.runtime.delivery import Delivery
 from gcm_otel.runtime.state import StateStore
-from gcm_otel.signals import Batch, Event
-from tests.support.harness import eventually
+from gcm_otel.signals import Batch, Event, Subject
+from tests.core.toys import READINGS
+from tests.support.harness import build, eventually
 
 
 def notes(count):
@@ -54,3 +57,31 @@ async def test_a_backend_cannot_put_off_a_retry_for_ever(monkeypatch):
 
     await deliver(notes(1), export_events)
     assert tries == [notes(1)] * 2
+
+
+@pytest.mark.parametrize("signal", ["events", "metrics"])
+@pytest.mark.parametrize(("arrives", "sent", "dropped"), [(True, 2, 1), (False, 1, 2)])
+async def test_what_is_pushed_out_in_mid_send_is_dropped_only_if_it_does_not_arrive(
+    signal, arrives, sent, dropped
+):
+    begun, answer = asyncio.Event(), asyncio.Event()
+
+    async def export(_):
+        first = not begun.is_set()
+        begun.set()
+        await answer.wait()
+        if first and not arrives:
+            raise RetryLater("down")
+
+    exporter = build("exporter", "toy", {"max_queued_events": 1, "max_queued_scrapes": 1})
+    exporter.export_events = exporter.export_metrics = export
+    delivery = Delivery(exporter, exporter.state)
+    lane, series = getattr(delivery, signal), Subject().series(READINGS)
+    sending = asyncio.create_task(lane.run())
+    for note in notes(3):
+        delivery.offer(Batch("test", series=[series], values=[1], events=[note]))
+        await begun.wait()
+    answer.set()
+    await eventually(lambda: not lane.size(), 15)
+    sending.cancel()
+    assert (lane.sent, lane.dropped["queue_full"]) == (sent, dropped)
