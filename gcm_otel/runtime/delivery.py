@@ -137,12 +137,14 @@ class Delivery:
     def __init__(self, exporter: Exporter[Any], state: ComponentState) -> None:
         config: ExporterConfig = exporter.config
         self.exporter = exporter
-        self.outbox = Outbox(state, config.max_queued_events, exporter.durable, self._pushed_out)
         self._state = state
         self._portion = EVENTS_PER_REQUEST
         self._scrapes: deque[Batch] = deque()
         self._due: dict[str, float] = {}
-        self.events = Lane("events", exporter, self.outbox.__len__, self._send_events)
+        self.events = Lane("events", exporter, lambda: len(self.outbox), self._send_events)
+        self.outbox: Outbox = Outbox(
+            state, config.max_queued_events, exporter.durable, self.events.count_pushed_out
+        )
         self.metrics = Lane("metrics", exporter, self._scrapes.__len__, self._send_metrics)
         self.lanes = (self.events, self.metrics)
         exporter.context.queued = self.outbox.events
@@ -162,9 +164,6 @@ class Delivery:
     def complete(self) -> bool:
         """Whether everything offered has arrived."""
         return not any(lane.size() or lane.dropped.total() for lane in self.lanes)
-
-    def _pushed_out(self, entry: Entry) -> None:
-        self.events.count_pushed_out(entry)
 
     def _linger(self, batch: Batch) -> float:
         """No time, unless another source is due about now, and the queue has room for it."""
