@@ -1,14 +1,9 @@
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 
-from gcm_otel.component import ExporterConfig
-from gcm_otel.config import Duration
 from gcm_otel.errors import RetryLater
-from gcm_otel.health import ComponentStatus
 from gcm_otel.runtime.delivery import Delivery
-from gcm_otel.runtime.state import StateStore
 from gcm_otel.signals import Batch, Event, Subject
 from tests.core.toys import READINGS
 from tests.support.harness import build, eventually
@@ -19,15 +14,9 @@ def notes(count):
 
 
 async def deliver(events, export_events):
-    exporter = SimpleNamespace(
-        config=ExporterConfig(timeout=Duration(0.2)),
-        context=SimpleNamespace(),
-        status=ComponentStatus("busy"),
-        durable=True,
-        wants=bool,
-        export_events=export_events,
-    )
-    delivery = Delivery(exporter, StateStore().scope("outbox"))
+    exporter = build("exporter", "durable", {"timeout": "200ms"})
+    exporter.export_events = export_events
+    delivery = Delivery(exporter, exporter.state)
     delivery.offer(Batch("test", events=events))
     sending = asyncio.create_task(delivery.events.run())
     await eventually(lambda: not delivery.outbox, 15)

@@ -30,8 +30,7 @@ def new_state():
     return StateStore().scope("slurm")
 
 
-def read(folder, timeout="20s", times=1, state=None, **scripts):
-    """The last batch, and the status's message."""
+def write_commands(folder, **scripts):
     defaults = {"sinfo": "echo slurm 25.11.0", "scontrol": prints(nodes=[node("a", "MIXED")])}
     for name, script in (
         defaults | dict.fromkeys(["squeue", "sacct"], prints(jobs=[])) | scripts
@@ -39,6 +38,11 @@ def read(folder, timeout="20s", times=1, state=None, **scripts):
         if script is not None:
             (folder / name).write_text(f'#!/bin/sh\necho {name} "$@" >> {folder}/calls\n{script}\n')
             (folder / name).chmod(0o755)
+
+
+def read(folder, timeout="20s", times=1, state=None, **scripts):
+    """The last batch, and the status's message."""
+    write_commands(folder, **scripts)
     commands = {"bin_dir": str(folder), "timeout": timeout}
     receiver = build("receiver", "slurm", {"commands": commands}, state=state or new_state())
     for _ in range(times):

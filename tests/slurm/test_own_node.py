@@ -3,18 +3,12 @@
 import pytest
 
 from tests.node_sources.watched import Watched
-from tests.slurm.test_bad_input import node, prints
+from tests.slurm.test_bad_input import node, prints, write_commands
 
 
 @pytest.mark.parametrize(("action", "health"), [("none", "healthy"), ("reboot", "repair_needed")])
 async def test_it_counts_against_its_health_only_with_an_action(tmp_path, action, health):
-    for name, script in {
-        "sinfo": "echo slurm 25.11.0",
-        "scontrol": prints(nodes=[node("n001", "IDLE", "DRAIN")]),
-        "squeue": prints(jobs=[]),
-    }.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
+    write_commands(tmp_path, scontrol=prints(nodes=[node("n001", "IDLE", "DRAIN")]))
     settings = {"commands": {"bin_dir": str(tmp_path)}, "job_records": False}
     rules = {"alerts": {"SlurmNodeUnavailable": {"action": action}}}
     rig = Watched("slurm", settings, tmp_path, rules=rules)
