@@ -179,6 +179,7 @@ def _soak(folder: Path, sink: Sink) -> Row:
             wait_for(lambda step=step: sink.requests["gpus"] >= step * SCRAPES_PER_JOB, 120)
             sizes.append(sum(memory(pid, "Anonymous") for pid in node.pids))
         wait_for(lambda: _faults_read(sink) >= SOAK_XIDS, 120)
+        sizes.append(sum(memory(pid, "Anonymous") for pid in node.pids))
     # The allocator's slack comes and goes by 2 MiB, and builds up while the first quarter runs.
     quarters = [median(sizes[steps * n // 4 : steps * (n + 1) // 4]) for n in range(4)]
     return Row(
